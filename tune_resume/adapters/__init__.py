@@ -1,0 +1,1 @@
+"""Where the package meets Ray and the user's training code."""

@@ -1,0 +1,1 @@
+"""What a checkpoint is: manifest, commit, verification and a trial's history."""

@@ -1,0 +1,71 @@
+"""A checkpoint's manifest. No valid manifest, no checkpoint."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tune_resume.errors import CheckpointDamaged
+from tune_resume.storage.layout import MANIFEST
+from tune_resume.storage.place import ABSENT, Place, stays_inside
+from tune_resume.storage.sealed import BrokenSeal, seal, unseal
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    size: int
+    hash: str  # XXH3-128, in hex
+    from_setup: bool = False  # holds what `setup` built, unchanged, so `setup` may rebuild it
+    pooled: bool = False  # is not in the checkpoint but in the pool, under its hash
+
+
+@dataclass
+class Manifest:
+    experiment_id: str
+    trial_id: str
+    training_iteration: int
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: float = field(default_factory=time.time)
+    # "asked" (by Ray or the user) or "automatic". Ray knows no automatic save, so the trial prunes them.
+    reason: str = "asked"
+    seed: int = 0
+    counters: dict[str, Any] = field(default_factory=dict)
+    result: dict[str, Any] | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    class_name: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    git_commit: str | None = None
+    parent: str | None = None  # the id of the checkpoint that this one descends from
+    # The last checkpoint taken over from elsewhere: {"how": "restore" | "initialize_from", "id", "path"}
+    origin: dict[str, Any] | None = None
+    # What the user's `save_checkpoint` returned: {"kind": "folder" | "dict" | "path", "path"}
+    returned: dict[str, str] | None = None
+    pickled: list[str] = field(default_factory=list)  # attributes that only a pickle can bring back
+    pool: str | None = None  # where pooled files are, relative to the checkpoint
+    files: dict[str, FileEntry] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        return seal(asdict(self), FORMAT)
+
+
+def read_manifest(checkpoint: Place) -> Manifest:
+    """Raises `CheckpointDamaged`, or `UnsupportedVersion` for a newer format."""
+    place = checkpoint / MANIFEST
+    try:
+        body = unseal(place.read(), FORMAT, checkpoint)
+        manifest = Manifest(**{**body, "files": {n: FileEntry(**e) for n, e in body["files"].items()}})
+    except ABSENT:
+        missing = f"{checkpoint.name}/{MANIFEST}" if checkpoint.exists() else checkpoint.name
+        raise CheckpointDamaged(f"{missing} is missing") from None
+    except BrokenSeal as error:
+        raise CheckpointDamaged(f"{checkpoint.name}/{MANIFEST} {error}") from None
+    except (TypeError, KeyError, AttributeError):
+        raise CheckpointDamaged(f"{checkpoint.name}/{MANIFEST} lacks a manifest's fields") from None
+    for name, entry in manifest.files.items():
+        if not (stays_inside(name) and str(entry.hash).isalnum()):
+            raise CheckpointDamaged(f"{checkpoint.name}/{MANIFEST} lists {name!r}, which is outside it")
+    return manifest

@@ -1,0 +1,1 @@
+"""Brackets, the guard and the journal: plain data, no Ray."""

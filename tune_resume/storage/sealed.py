@@ -1,0 +1,61 @@
+"""One-line JSON objects that carry their own checksum and format version."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from tune_resume.errors import UnsupportedVersion
+
+
+class BrokenSeal(ValueError):
+    """The bytes are not a record as it was written."""
+
+
+def _checksum(body: Mapping[str, Any]) -> str:
+    # Over the values, not the bytes, so line ends and indentation do not matter. Fixed for all formats.
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def seal(body: Mapping[str, Any], version: int) -> bytes:
+    """`body` must be plain JSON data; see `plain`."""
+    record = {"format": version, **body}
+    return json.dumps({**record, "checksum": _checksum(record)}, separators=(",", ":")).encode()
+
+
+def unseal(data: bytes, newest_version: int, what: object) -> dict[str, Any]:
+    """The body. The checksum comes first, so that a flipped version digit counts as damage."""
+    try:
+        record = json.loads(data)
+        intact = isinstance(record, dict) and record.pop("checksum", None) == _checksum(record)
+    except (ValueError, RecursionError) as error:
+        raise BrokenSeal("is not whole JSON") from error
+    if not intact or not isinstance(record.get("format"), int):
+        raise BrokenSeal("does not match its checksum")
+    version = record.pop("format")
+    if version > newest_version:
+        raise UnsupportedVersion(
+            f"{what} has format version {version}; this release reads up to {newest_version}. "
+            "Upgrade tune_resume."
+        )
+    return dict(record)
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON data, for the record. What has no such form becomes a stable description."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    if isinstance(value, (set, frozenset)):
+        return sorted((plain(item) for item in value), key=repr)
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        listed = value.tolist()
+        return str(value) if type(listed) is type(value) else plain(listed)
+    text = str(value)
+    if " at 0x" in text:  # an address differs in every process
+        return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
+    return text
