@@ -1,0 +1,3 @@
+from tune_resume.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,54 @@
+"""The commands: each does its work, prints, and returns the exit code."""
+
+import json
+
+from rich.filesize import decimal
+
+from tune_resume.audit.experiment import Options
+from tune_resume.audit.gc import plan_gc
+from tune_resume.audit.repair import plan_repair
+from tune_resume.audit.report import audit as run_audit
+from tune_resume.audit.summary import print_report
+from tune_resume.audit.terminal import counted, progress, say
+
+
+def audit(folder: str, metric: str | None, mode: str | None, quick: bool, as_json: bool) -> int:
+    report = run_audit(folder, Options(metric, mode, quick, progress))
+    if as_json:
+        print(json.dumps(report.to_json(), allow_nan=False))
+    else:
+        print_report(report)
+    return report.exit_code
+
+
+def repair(folder: str, apply: bool) -> int:
+    plan = plan_repair(run_audit(folder, Options(progress=progress)))
+    if apply:
+        plan.apply(lambda step: say(f"Done: {step.description}"))
+    else:
+        for step in plan.steps:
+            say(f"Would {step.description}")
+    for remark in plan.remarks:
+        say(f"Cannot mend: {remark}", "bold red")
+    if not plan.steps:
+        say("Nothing to repair." if not plan.remarks else "Nothing was changed.")
+    elif not apply:
+        say("Nothing was changed. Add --apply to carry this out.")
+    return int(bool(plan.remarks))
+
+
+def gc(folder: str, metric: str | None, mode: str | None, keep_best: int, apply: bool) -> int:
+    plan = plan_gc(run_audit(folder, Options(metric, mode, progress=progress)), keep_best)
+    if apply:
+        plan.apply(lambda step: say(f"Freed {step.description}"))
+    else:
+        for step in plan.steps:
+            say(f"Would free {step.description}")
+    for remark in plan.remarks:
+        say(remark)
+    total = f"{decimal(sum(step.size for step in plan.steps))} in {counted(len(plan.steps), 'item')}"
+    if not plan.steps:
+        say("Nothing to free.")
+    else:
+        say(f"Freed {total}." if apply else f"Nothing was changed. Add --apply to free {total}.")
+    return 0

@@ -1,0 +1,108 @@
+"""Find the experiments under an address, which may be a trial, an experiment or a whole `ray_results`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from pyarrow import ArrowException
+
+from tune_resume.audit.driver import kind_of
+from tune_resume.audit.files import Listing, Refused, listing
+from tune_resume.audit.saves import is_save
+from tune_resume.audit.trial import is_trial
+from tune_resume.storage.layout import JOURNAL, OWN
+from tune_resume.storage.place import Place
+
+MAX_DEPTH = 4
+REMOTE_THREADS = 16
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass
+class Site:
+    """An experiment's folder, listed but not yet read."""
+
+    place: Place
+    present: Listing
+    trials: list[tuple[Place, Listing]] = field(default_factory=list)
+
+
+@dataclass
+class Discovery:
+    root: Place
+    sites: list[Site] = field(default_factory=list)
+    links: list[Place] = field(default_factory=list)
+    unreadable: list[tuple[Place, OSError]] = field(default_factory=list)
+
+    def relative(self, place: Place) -> str:
+        return place.path[len(self.root.path) :].lstrip("/") or "."
+
+
+def each(root: Place, action: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, with several requests in flight if the folder is remote."""
+    if root.is_local:
+        yield from map(action, items)
+    else:
+        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+            yield from pool.map(action, items)
+
+
+def open_folder(address: str) -> tuple[Place, Listing]:
+    try:
+        root = Place.at(address)
+        return root, listing(root, root)
+    except (OSError, ArrowException, ValueError) as error:
+        why = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise Refused(f"{address} cannot be read as a folder: {why}. Check the address.") from None
+
+
+def discover(address: str) -> Discovery:
+    root, present = open_folder(address)
+    found = Discovery(root)
+    if is_save(root.name) and not is_trial(present):
+        raise Refused(f"{address} is a checkpoint. Use `tune-resume inspect`, or give its trial's folder.")
+    if is_trial(present) and not any(map(kind_of, present.files)):
+        _search(found, root, present, depth=MAX_DEPTH)  # a stray params.json does not hide trials below it
+        if not found.sites:
+            found.sites.append(Site(root, present, [(root, present)]))
+    else:
+        _search(found, root, present, depth=0)
+    if not found.sites:
+        raise Refused(
+            f"{address} holds no Ray Tune experiment: no experiment_state-*.json, and no folder with "
+            f"result.json, progress.csv or checkpoints, to {MAX_DEPTH} levels down. Give the folder of an "
+            "experiment, such as ~/ray_results/NAME."
+        )
+    return found
+
+
+def _search(found: Discovery, folder: Place, present: Listing, depth: int) -> None:
+    def look(name: str) -> tuple[Place, Listing | OSError]:
+        try:
+            return folder / name, listing(folder / name, found.root)
+        except OSError as error:
+            return folder / name, error
+
+    site, others = Site(folder, present), []
+    found.links += [folder / name for name in present.links]
+    names = [n for n in present.folders if n != OWN and not is_save(n) and not _is_hidden(n)]
+    for child, inside in each(found.root, look, names):
+        if isinstance(inside, OSError):
+            found.unreadable.append((child, inside))
+        elif is_trial(inside) and not any(map(kind_of, inside.files)):
+            site.trials.append((child, inside))
+            found.links += [child / name for name in inside.links]
+        else:
+            others.append((child, inside))
+    has_journal = OWN in present.folders and not is_trial(present) and (folder / JOURNAL).exists()
+    if site.trials or has_journal or any(map(kind_of, present.files)):
+        found.sites.append(site)
+    for child, inside in others if depth < MAX_DEPTH else ():
+        _search(found, child, inside, depth + 1)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"

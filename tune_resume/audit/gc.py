@@ -1,0 +1,104 @@
+"""Plan which checkpoints to free. Whatever is in doubt stays."""
+
+import posixpath
+from collections.abc import Iterator
+from functools import partial
+
+from tune_resume.audit.experiment import Experiment
+from tune_resume.audit.plan import Plan, Step
+from tune_resume.audit.report import Report
+from tune_resume.audit.saves import Save, State
+from tune_resume.audit.trial import Trial
+from tune_resume.audit.trial_checks import TrialChecks
+from tune_resume.checkpoint.history import discard
+from tune_resume.search.halving import Halving
+from tune_resume.storage.layout import MANIFEST, OWN, POOL
+from tune_resume.storage.place import TEMPORARY_PREFIX, Place
+
+
+def plan_gc(report: Report, keep_best: int) -> Plan:
+    """`report` must come from an audit that checked the hashes."""
+    plan = Plan(report)
+    for experiment in report.experiments:
+        freed = dict(_leftovers(experiment))
+        if why_not := _reason_to_keep_all(report, experiment, keep_best):
+            plan.remarks.append(f"{experiment.place}: every checkpoint stays. {why_not}")
+        else:
+            freed.update(_unneeded(report, experiment, keep_best))
+        for trial in experiment.trials:
+            for save in trial.saves:
+                if why := freed.get((trial, save.name)):
+                    path = posixpath.normpath(f"{trial.path}/{save.name}")
+                    plan.steps.append(
+                        Step(f"{path}: {why}", partial(_free, trial.place / save.name), save.size)
+                    )
+        staying = [save for t in experiment.trials for save in t.saves if (t, save.name) not in freed]
+        plan.steps += _loose_files(experiment, staying)
+    return plan
+
+
+def _leftovers(experiment: Experiment) -> Iterator[tuple[tuple[Trial, str], str]]:
+    for trial in experiment.trials:
+        for save in trial.saves:
+            was_committed = trial.record and save.name in trial.record.saved
+            if save.state is State.LEFTOVER and not was_committed:
+                yield (trial, save.name), "left by a save that did not finish"
+            # Ray 0.x's may hold the only weights that the trial ever wrote.
+            elif save.state is State.SAVE_FAILED and trial.newest_usable:
+                yield (trial, save.name), "left by a save that failed"
+
+
+def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) -> str | None:
+    if keep_best and not report.ranking(experiment):
+        return "The best trials are not known: pass --metric and --mode, or --keep-best 0."
+    if experiment.unreadable or experiment.journal.damage or experiment.own.links:
+        return "Some of its records cannot be read; `tune-resume audit` says which."
+    may_go_on = any(trial.status != "TERMINATED" for trial in experiment.trials)
+    if may_go_on and len(experiment.trials) > 1 and not isinstance(experiment.ledger, Halving):
+        return "It has unfinished trials, which under PBT may yet take over any checkpoint."
+    return None
+
+
+def _unneeded(
+    report: Report, experiment: Experiment, keep_best: int
+) -> Iterator[tuple[tuple[Trial, str], str]]:
+    checks = TrialChecks(experiment)
+    best = set([trial for trial in report.ranking(experiment) if trial.newest_usable][:keep_best])
+    for trial in experiment.trials:
+        if trial in best or trial.unreadable:
+            continue
+        if checks.was_stopped_early(trial):
+            sound = [save for save in trial.checkpoints if save.state in (State.INTACT, State.UNVERIFIED)]
+            yield from (((trial, save.name), "its trial was stopped early") for save in sound)
+        else:
+            yield from (((trial, old.name), f"superseded by {new.name}") for old, new in _superseded(trial))
+
+
+def _superseded(trial: Trial) -> Iterator[tuple[Save, Save]]:
+    intact = [save for save in trial.checkpoints if save.state is State.INTACT]
+    # Ray knows no automatic save, and its snapshot may be stale: what it would ask for stays too.
+    known_to_ray = [save.number for save in intact if not save.automatic][-1:]
+    needed = {*known_to_ray, trial.entry.checkpoint if trial.entry else None}
+    yield from ((save, intact[-1]) for save in intact[:-1] if save.number not in needed)
+
+
+def _loose_files(experiment: Experiment, staying: list[Save]) -> Iterator[Step]:
+    """Half-written files, and pooled arrays that no checkpoint uses any more."""
+    own = {f"{OWN}/{name}": size for name, size in experiment.own.files.items()}
+    used = {digest for save in staying for digest in save.shared}
+    all_known = not any(trial.unreadable for trial in experiment.trials) and all(
+        save.state in (State.INTACT, State.UNVERIFIED) for save in staying
+    )
+    for name, size in {**experiment.present.files, **own}.items():
+        folder, _, base = name.rpartition("/")
+        path = posixpath.normpath(f"{experiment.path}/{name}")
+        if base.startswith(TEMPORARY_PREFIX):
+            yield Step(f"{path}: left by a write that did not finish", (experiment.place / name).remove, size)
+        elif folder == POOL and all_known and base not in used:
+            yield Step(f"{path}: no checkpoint uses it", (experiment.place / name).remove, size)
+
+
+def _free(folder: Place) -> None:
+    if not folder.is_local:  # a kill then leaves an unfinished save, not a damaged checkpoint
+        (folder / MANIFEST).remove()
+    discard(folder)

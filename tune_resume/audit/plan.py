@@ -1,0 +1,45 @@
+"""What `repair` and `gc` share: a list of steps that is printed first, and carried out only on request."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from tune_resume.audit.experiment import Experiment
+from tune_resume.audit.files import Refused
+from tune_resume.audit.report import Report
+from tune_resume.storage.lease import Lease, live_driver
+
+
+@dataclass(frozen=True)
+class Step:
+    description: str
+    act: Callable[[], None]
+    size: int = 0
+
+
+@dataclass
+class Plan:
+    """Each step is safe to be killed in, and planning again afterwards yields the steps that remain."""
+
+    report: Report
+    steps: list[Step] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # what it leaves undone, and why
+
+    def __post_init__(self) -> None:
+        for experiment in self.report.experiments:
+            above = _is_lone_trial(experiment) and live_driver(experiment.place.parent)
+            if holder := experiment.live or above:
+                raise Refused(f"{experiment.place} is in use by {holder}. Wait for the run, or end it first.")
+
+    def apply(self, announce: Callable[[Step], None]) -> None:
+        with ExitStack() as held:
+            for experiment in self.report.experiments if self.steps else ():
+                if experiment.own.files and not experiment.own.links:  # so that no resume starts meanwhile
+                    held.callback(Lease(experiment.place).release)
+            for step in self.steps:
+                step.act()
+                announce(step)
+
+
+def _is_lone_trial(experiment: Experiment) -> bool:
+    return any(trial.present is experiment.present for trial in experiment.trials)
