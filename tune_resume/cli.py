@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--mode", choices=["min", "max"], help="which end of the metric is best")
     audit.add_argument("--quick", action="store_true", help="compare checkpoints' sizes, not their hashes")
     audit.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
+    audit.add_argument("--html", metavar="FILE", help="also write the report as a self-contained page")
     gc.add_argument(
         "--keep-best", type=_count, default=1, metavar="N", help="trials to leave whole (default: 1)"
     )

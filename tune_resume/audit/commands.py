@@ -5,20 +5,36 @@ import json
 from rich.filesize import decimal
 
 from tune_resume.audit.experiment import Options
+from tune_resume.audit.files import Refused
 from tune_resume.audit.gc import plan_gc
+from tune_resume.audit.page import render
 from tune_resume.audit.repair import plan_repair
+from tune_resume.audit.report import Report
 from tune_resume.audit.report import audit as run_audit
 from tune_resume.audit.summary import print_report
 from tune_resume.audit.terminal import counted, progress, say
+from tune_resume.storage.place import Place
 
 
-def audit(folder: str, metric: str | None, mode: str | None, quick: bool, as_json: bool) -> int:
+def audit(
+    folder: str, metric: str | None, mode: str | None, quick: bool, as_json: bool, html: str | None
+) -> int:
     report = run_audit(folder, Options(metric, mode, quick, progress))
+    if html:
+        _write_page(report, html)
     if as_json:
         print(json.dumps(report.to_json(), allow_nan=False))
     else:
         print_report(report)
     return report.exit_code
+
+
+def _write_page(report: Report, address: str) -> None:
+    page = Place.at(address)
+    if page.exists() and not page.name.lower().endswith((".html", ".htm")):
+        raise Refused(f"--html {address} exists and is not a page. Give a name that ends in .html.")
+    page.write(render(report))
+    say(f"Wrote {page}", to_stderr=True)
 
 
 def repair(folder: str, apply: bool) -> int:

@@ -1,16 +1,14 @@
 """The facts of one experiment, joined from its trials' folders, Ray's snapshots and the journal."""
 
-import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import psutil
-
 from tune_resume.audit.discover import Discovery, Site, each
 from tune_resume.audit.driver import DriverFiles, kind_of, memory_damage, read_driver_files
 from tune_resume.audit.files import Listing, Malformed, line_batches, parse_json, tree
+from tune_resume.audit.liveness import stock_driver
 from tune_resume.audit.logs import number
 from tune_resume.audit.saves import Owner, Save, is_save, read_save
 from tune_resume.audit.snapshots import SNAPSHOT, Entry, folder_key, parse_snapshot
@@ -88,7 +86,7 @@ def read_experiment(site: Site, found: Discovery, options: Options) -> Experimen
     _join(experiment, found)
     _read_saves(experiment.trials, found.root, options)
     if not experiment.journal.facts:
-        experiment.live = experiment.live or _live_worker(experiment.trials)
+        experiment.live = experiment.live or _stock_driver(experiment)
     return experiment
 
 
@@ -178,23 +176,6 @@ def _read_saves(trials: list[Trial], root: Place, options: Options) -> None:
         trial.saves.sort(key=lambda save: -1 if save.number is None else save.number)
 
 
-def _live_worker(trials: list[Trial]) -> str | None:
-    """Stock Ray has no lease, but a result names its process, and workers die with their driver."""
-    if not any(trial.status in (*UNFINISHED, "UNKNOWN") for trial in trials):
-        return None
-    host = socket.gethostname()
-    logs = {trial.log.last.get("pid"): trial.log for trial in trials if _ran_on(trial, host)}
-    for pid, log in logs.items():
-        with suppress(psutil.Error, OverflowError):
-            process = psutil.Process(int(number(pid)))
-            is_the_same = process.create_time() <= log.times[-1] + 2 and "ray::" in " ".join(
-                process.cmdline()
-            )
-            if is_the_same and process.status() != psutil.STATUS_ZOMBIE:
-                return f"worker {process.pid} on {host}"
-    return None
-
-
-def _ran_on(trial: Trial, host: str) -> bool:
-    pid = trial.log.last.get("pid")
-    return trial.log.last.get("hostname") == host and isinstance(pid, (int, float)) and 0 < pid < 2**31
+def _stock_driver(experiment: Experiment) -> str | None:
+    folders = {trial.place.name for trial in experiment.trials if trial.status in (*UNFINISHED, "UNKNOWN")}
+    return stock_driver(folders, max(experiment.driver.of_kind(SNAPSHOT), default=None)) if folders else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tune_resume.audit.causes import Cause
+from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.logs import Seam
 from tune_resume.audit.trial import UNFINISHED, Trial
 
@@ -15,6 +16,11 @@ class Takeovers:
 
     lineages: set[tuple[str, int]]  # from the journal: trial id and the iteration that it went to
     exploits: set[tuple[str, float]]  # from stock PBT: tag and the iteration that it left
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Takeovers":
+        facts = [fact for fact in experiment.journal.facts if fact["kind"] == "lineage"]
+        return cls({(fact["trial"], fact["iteration"]) for fact in facts}, experiment.exploits)
 
     def explain(self, trial: Trial, seam: Seam) -> bool:
         left, reached = trial.log.iterations[seam.row - 1 : seam.row + 1]

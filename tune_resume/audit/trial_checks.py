@@ -45,8 +45,7 @@ class TrialChecks:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         facts, trials = experiment.journal.facts, experiment.trials
-        lineages = {(fact["trial"], fact["iteration"]) for fact in facts if fact["kind"] == "lineage"}
-        self._takeovers = Takeovers(lineages, experiment.exploits)
+        self._takeovers = Takeovers.of(experiment)
         self._replaced = {fact["old"] for fact in facts if fact["kind"] == "replaced"}
         self._furthest = max((trial.log.last_iteration or 0 for trial in trials), default=0)
         self._metric_is_reported = any(

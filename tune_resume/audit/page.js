@@ -1,0 +1,174 @@
+"use strict";
+const report = JSON.parse(document.getElementById("data").textContent);
+const MARKS = { pause: "‖", restart: "↺", recovery: "●", takeover: "◆", failure: "✕" };
+const SVG_TAGS = new Set(["svg", "g", "path", "line", "text", "title"]);
+const view = el("main");
+let shown;
+
+// Children are nodes or strings, and a string is always text: nothing here parses markup.
+function el(tag, attributes = {}, ...children) {
+  const node = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false) node.setAttribute(name, value);
+  }
+  for (const child of children.flat(3)) if (child || child === 0) node.append(child);
+  return node;
+}
+
+function number(value) {
+  return value === null ? "–" : String(Number(value.toPrecision(5)));
+}
+
+function extent(values) {
+  return values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
+}
+
+function ticks(low, high, smallest = 0) {
+  const rough = Math.max((high - low) / 5, smallest), power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const first = Math.ceil(low / step);
+  return Array.from({ length: 7 }, (_, index) => (first + index) * step).filter((tick) => tick <= high);
+}
+
+const trialButton = (id) => el("button", { "data-trial": id, title: id }, id);
+const row = (cell, values, kind = false) => el("tr", { class: kind }, values.map((value) => el(cell, {}, value)));
+const note = (text) => el("p", { class: "soft" }, text);
+const section = (id, title, ...children) => el("section", { id }, el("h2", {}, title), children);
+
+function findings() {
+  const causes = report.causes.map((cause) => el(
+    "details", { open: cause.severity !== "info" || report.causes.length < 4 },
+    el("summary", {}, el("b", { class: cause.severity }, `${cause.severity} · ${cause.code} `),
+      cause.title, el("span", { class: "soft" }, ` (${cause.findings.length})`)),
+    el("ul", { class: "scroll" }, cause.findings.map(([id, path, message]) =>
+      el("li", { title: path }, id ? trialButton(id) : path, " ", message))),
+    cause.fix !== "Nothing." && el("p", { class: "fix" }, el("b", {}, "What to do: "), cause.fix),
+  ));
+  return section("findings", "Findings", causes.length ? causes : note("Nothing was found."));
+}
+
+function curves({ trials, metric, rungs }) {
+  const points = trials.flatMap((trial) => trial.curve.flat());
+  if (!points.length) return section("curves", "Learning curves", note("No trial reported a finite number."));
+  // One diverged trial must not flatten all the others, so far outliers run off the chart.
+  const scores = Float64Array.from(points, (point) => point[1]).sort();
+  const at = (share) => scores[Math.round(share * (scores.length - 1))];
+  const reach = 10 * (at(0.9) - at(0.1)) || Infinity;
+  const best = trials[0].rank ? trials[0].curve.flat().map((point) => point[1]) : [];
+  let [low, high] = extent([...scores.filter((v) => v >= at(0.1) - reach && v <= at(0.9) + reach), ...best]);
+  const cut = scores.filter((v) => v < low || v > high).length;
+  const margin = (high - low) * 0.04 || Math.abs(high) * 0.1 || 1;
+  [low, high] = [low - margin, high + margin];
+  const last = Math.max(2, extent(points.map((point) => point[0]))[1]);
+  const x = (iteration) => (56 + (iteration / last) * 490).toFixed(1);
+  const y = (score) => Math.max(-1e4, Math.min(1e4, 290 - ((score - low) / (high - low)) * 270)).toFixed(1);
+  const dot = ([i, score]) => `M${x(i) - 1.2},${y(score)}a1.2,1.2 0 1 0 2.4,0a1.2,1.2 0 1 0 -2.4,0`;
+  const stroke = (run) => `M${run.map(([i, score]) => `${x(i)},${y(score)}`).join("L")}${dot(run.at(-1))}`;
+  const kind = (trial) => (trial.rank === 1 ? "best" : trial.distrusted ? "distrusted" : "");
+  const drawn = trials.filter((trial) => trial.curve.length).sort((a, b) => !!kind(a) - !!kind(b));
+  const chart = el(
+    "svg", { viewBox: "0 0 560 326", role: "img", "aria-label": `${metric} by iteration`,
+      style: `--faint: ${Math.max(0.1, Math.min(0.8, 4 / Math.sqrt(drawn.length)))}` },
+    ticks(low, high).map((tick) => [
+      el("line", { class: "grid", x1: 56, x2: 546, y1: y(tick), y2: y(tick) }),
+      el("text", { x: 50, y: y(tick), dy: 4, "text-anchor": "end" }, number(tick))]),
+    ticks(0, last, 1).map((tick) => el("text", { x: x(tick), y: 306, "text-anchor": "middle" }, number(tick))),
+    el("text", { x: 301, y: 322, "text-anchor": "middle" }, "training_iteration"),
+    rungs.filter((rung) => rung <= last).map((rung) => [
+      el("line", { class: "rung", x1: x(rung), x2: x(rung), y1: 18, y2: 290 }),
+      rungs.length < 12 && el("text", { x: x(rung), y: 12, "text-anchor": "middle" }, rung)]),
+    el("svg", { x: 0, y: 18, width: 560, height: 274, viewBox: "0 18 560 274" }, drawn.map((trial) =>
+      el("path", { class: `curve ${kind(trial)}`, "data-trial": trial.id, d: trial.curve.map(stroke).join("") },
+        el("title", {}, `${trial.id}: ${number(trial.score)}`)))),
+  );
+  return section("curves", `Learning curves: ${metric}`, el(
+    "div", { class: "legend" }, trials[0].rank && el("span", { class: "good" }, "━ best trusted"),
+    el("span", { class: "error" }, "━ distrusted"), rungs.length > 0 && el("span", { class: "soft" }, "┆ rung"),
+    cut > 0 && el("span", { class: "soft" }, `${cut} far-off values are outside the chart`)), chart);
+}
+
+function timeline({ trials }) {
+  const times = (trial) => [...trial.runs.flat(), ...trial.events.map((event) => event[0])];
+  const lanes = trials.map((trial) => ({ trial, start: extent(times(trial))[0] })).filter((l) => l.start < Infinity);
+  if (!lanes.length) return section("timeline", "Timeline", note("The logs hold no times."));
+  const troubled = ({ trial }) => trial.events.some((event) => event[1] !== "pause");
+  lanes.sort((a, b) => troubled(b) - troubled(a) || a.start - b.start);
+  const [start, end] = extent(trials.flatMap(times)), length = end - start || 1;
+  const left = (time) => `left: ${((time - start) / length) * 100}%;`;
+  const [unit, seconds] = length > 10800 ? ["h", 3600] : length > 300 ? ["min", 60] : ["s", 1];
+  const lane = (label, ...marks) => el("div", { class: "lane" }, label, el("div", { class: "track" }, marks));
+  return section(
+    "timeline", "Timeline",
+    el("div", { class: "legend" }, Object.entries(MARKS).map(([kind, mark]) =>
+      el("span", { class: kind }, `${mark} ${kind}`)), el("span", { class: "soft" }, "troubled trials first")),
+    lane(el("span"), ticks(0, length / seconds).map((tick) =>
+      el("span", { class: "mark soft", style: left(start + tick * seconds) }, `${number(tick)} ${unit}`))),
+    el("div", { class: "scroll" }, lanes.map(({ trial }) => lane(
+      trialButton(trial.id),
+      trial.runs.map(([from, to]) =>
+        el("span", { class: "run", style: `${left(from)} width: ${((to - from) / length) * 100}%` })),
+      trial.events.map(([time, kind, text]) =>
+        el("span", { class: `mark ${kind}`, style: left(time), title: text }, MARKS[kind]))))),
+  );
+}
+
+function brackets({ brackets, unit, metric }) {
+  const rung = ({ time, places, seats }) => el(
+    "div", {}, el("h3", {}, `${unit} ${time}`,
+      el("span", { class: "soft" }, places ? ` · the best ${places} of ${seats.length} go on` : " · the last rung")),
+    el("div", { class: "scroll" }, el("table", {}, row("th", ["trial", metric, "verdict"]), seats.map((seat) =>
+      row("td", [trialButton(seat.id), number(seat.score), seat.why], seat.promoted && "promoted")))));
+  return section("brackets", "Brackets", brackets.length ? brackets.map((rungs, index) => el(
+    "details", { open: index < 2 },
+    el("summary", {}, el("b", {}, `Bracket ${index + 1}: `),
+      rungs.map(({ seats, time }) => `${seats.length} at ${time}`).join(" → ")),
+    el("div", { class: "rungs" }, rungs.map(rung)),
+  )) : note("Only SafeBOHB and SafeHyperBand record their brackets."));
+}
+
+function trialTable({ trials, metric }) {
+  const rows = trials.map((trial) => row("td", [
+    trial.distrusted ? "distrust" : trial.rank ?? "–", trialButton(trial.id), trial.status, trial.iteration ?? "–",
+    number(trial.score), trial.checkpoint ?? "–", trial.config.slice(0, 160) + (trial.config[160] ? "…" : ""),
+  ], trial.distrusted && "error"));
+  const filter = el("input", { type: "search", placeholder: "Filter", "aria-label": "Filter the trials" });
+  filter.addEventListener("input", () => {
+    for (const each of rows) each.hidden = !each.textContent.toLowerCase().includes(filter.value.toLowerCase());
+  });
+  const headings = ["rank", "trial", "status", "iteration", metric ?? "score", "checkpoint", "config"];
+  return section("trials", "Trials", filter, el("div", { class: "scroll" }, el("table", {}, row("th", headings), rows)));
+}
+
+function choose(id) {
+  document.getElementById("chosen")?.remove();
+  for (const node of document.querySelectorAll("[data-trial]")) {
+    node.classList.toggle("chosen", node.dataset.trial === id && id !== "");
+  }
+  const curve = view.querySelector(".curve.chosen");
+  curve?.parentNode.append(curve); // on top of the others
+  const trial = [shown, ...report.experiments].flatMap((each) => each.trials).find((each) => each.id === id);
+  if (!trial) return;
+  view.append(el(
+    "section", { id: "chosen" }, el("button", { "data-trial": "" }, "close"),
+    el("h2", {}, `${trial.id} · ${trial.status}`), note(trial.path), el("p", {}, trial.config),
+    trial.events.map(([, kind, text]) => el("p", { class: kind }, `${MARKS[kind]} ${text}`)),
+    trial.error && el("pre", {}, trial.error)));
+}
+
+function show(experiment) {
+  shown = experiment;
+  view.replaceChildren(
+    el("p", {}, `${experiment.summary}. ${experiment.best}`), findings(),
+    el("div", { class: "pair" }, curves(experiment), timeline(experiment)), brackets(experiment), trialTable(experiment));
+}
+
+const picker = el("select", { "aria-label": "Experiment" }, report.experiments.map(({ path }) => el("option", {}, path)));
+picker.addEventListener("change", () => show(report.experiments[picker.selectedIndex]));
+view.addEventListener("click", ({ target }) => target.dataset.trial !== undefined && choose(target.dataset.trial));
+document.title = `Audit of ${report.name}`;
+document.body.append(el(
+  "header", {}, el("h1", {}, document.title), el("b", { class: report.failed ? "error" : "good" }, report.verdict),
+  report.experiments.length > 1 && picker), view);
+show(report.experiments[0]);
