@@ -1,0 +1,67 @@
+"""The Ray actors that a trial made: reach them to save and restore them, and end them with the trial."""
+
+import sys
+from typing import Any
+
+from tune_resume.errors import CannotResume, SaveFailed, TuneResumeError
+from tune_resume.state.actor import ATTRIBUTE, ActorState
+
+
+def _in_actor(instance: Any, timeout_s: float, method: str, *arguments: Any) -> Any:
+    if method == "note_setup":
+        vars(instance)[ATTRIBUTE] = ActorState(instance, ChildActors(timeout_s))
+    if ATTRIBUTE not in vars(instance):
+        raise CannotResume("it has restarted since setup, and lost its state")
+    return getattr(vars(instance)[ATTRIBUTE], method)(*arguments)
+
+
+class ChildActors:
+    """Imports Ray only once it meets a handle, and by then Ray is in use."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._met: dict[int, Any] = {}
+
+    def owns(self, handle: Any) -> bool:
+        """False for a handle that was passed in or looked up by name: other trials may share that actor."""
+        return bool(handle._ray_original_handle)
+
+    def call(self, handle: Any, name: str, method: str, *arguments: Any) -> Any:
+        import ray
+
+        self._met[id(handle)] = handle
+        answer = handle.__ray_call__.remote(_in_actor, self._timeout_s, method, *arguments)
+        if method == "note_setup":
+            return None  # calls run in order, so there is no need to wait while the actor starts
+        failure = SaveFailed if method in ("capture", "refusals") else CannotResume
+        try:
+            return ray.get(answer, timeout=self._timeout_s)
+        except ray.exceptions.GetTimeoutError:
+            raise failure(
+                f"The actor {name} did not answer within {self._timeout_s:g} s. It may be stuck in a long call, "
+                f"or waiting for resources. Raise actor_timeout_s, or list {name!r} in not_saved."
+            ) from None
+        except (ray.exceptions.RayActorError, TuneResumeError) as error:
+            raise failure(
+                f"The actor {name} failed: {getattr(error, 'cause', None) or error}\n"
+                "The earlier checkpoints are whole; resume from them."
+            ) from None
+
+    def end(self, roots: dict[str, Any]) -> None:
+        """Those in `not_saved`, and those made after setup, end too."""
+        ray = sys.modules.get("ray")
+        if ray is None or not ray.is_initialized():
+            return
+        held = [obj for obj in _near(roots) if isinstance(obj, ray.actor.ActorHandle) and self.owns(obj)]
+        handles, self._met = {**self._met, **{id(handle): handle for handle in held}}, {}
+        for handle in handles.values():
+            ray.kill(handle)
+
+
+def _near(roots: dict[str, Any]) -> list[Any]:
+    """The attributes and their items. Ray itself ends a deeper actor when its last handle goes."""
+    found = list(roots.values())
+    for value in roots.values():
+        if type(value) in (list, tuple, dict):
+            found += value.values() if isinstance(value, dict) else value
+    return found

@@ -1,0 +1,1 @@
+"""Live objects to a graph of values and arrays, and back."""

@@ -1,0 +1,74 @@
+"""The side of a save or a restore that runs inside a trial's actor."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from tune_resume.checkpoint.manifest import FileEntry
+from tune_resume.checkpoint.state_files import StateFiles
+from tune_resume.checkpoint.writer import Chunks
+from tune_resume.state.generators import write_generators
+from tune_resume.state.live import LiveState
+from tune_resume.state.remote import Remote
+from tune_resume.storage.layout import OWN
+
+ATTRIBUTE = "_tune_resume_state"
+Files = dict[str, np.ndarray]  # arrays of bytes, which Ray passes without a copy
+
+
+class ActorState:
+    def __init__(self, instance: Any, remote: Remote) -> None:
+        self._instance, self._remote = instance, remote
+
+    def roots(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self._instance).items() if k != ATTRIBUTE and not k.startswith("__ray")}
+
+    def note_setup(self, not_saved: tuple[str, ...]) -> None:
+        own = getattr(self._instance, "not_saved", ())
+        own = (own,) if isinstance(own, str) else own
+        self._state = LiveState((*not_saved, *own), True, self._remote, self._instance)
+        self._state.note_setup(self.roots())
+
+    def refusals(self) -> dict[str, str]:
+        return self._state.refusals(self.roots())
+
+    def capture(self) -> tuple[Files, list[str], dict[str, str]]:
+        capture, refusals = self._state.capture_what_can_be(self.roots())
+        capture.write(writer := _InMemory())
+        return writer.files, capture.pickled, refusals
+
+    def plan(
+        self,
+        data: Files,
+        adapting: bool,
+        allow_missing: tuple[str, ...],
+        only: tuple[str, ...] | None,
+        trusted: bool,
+    ) -> tuple[list[str], list[str]]:
+        files = {name: array.tobytes() for name, array in data.items()}
+        stored = StateFiles(lambda name: io.BytesIO(files[name]), frozenset(files))
+        only = tuple(self.roots()) if only == ("*",) else only
+        self._plan = self._state.plan(self.roots(), stored, adapting, allow_missing, only, trusted, {})
+        return self._plan.problems, self._plan.notes
+
+    def carry_out(self) -> None:
+        roots = self.roots()
+        generators = self._plan.carry_out(roots)
+        del self._plan
+        for name in self.roots().keys() - roots.keys():
+            del vars(self._instance)[name]
+        vars(self._instance).update(roots)
+        if generators:
+            write_generators(generators)
+
+
+class _InMemory:
+    def __init__(self) -> None:
+        self.files: Files = {}
+
+    def write(self, name: str, chunks: Chunks) -> None:
+        self.files[name.removeprefix(f"{OWN}/")] = np.frombuffer(b"".join(chunks()), np.uint8)
+
+    def write_from_setup(self, name: str, chunks: Chunks, entry: FileEntry, is_input: bool) -> None:
+        self.write(name, chunks)

@@ -1,0 +1,146 @@
+"""Ordinary objects, saved attribute by attribute, and the pickle for what has no other form."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import numpy as np
+
+from tune_resume.checkpoint.state_files import Node
+from tune_resume.state.arrays import Array
+from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
+
+if TYPE_CHECKING:
+    from tune_resume.state.build import Builder
+    from tune_resume.state.walk import Walk
+
+
+def slots(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
+def attributes(obj: Any) -> dict[str, Any]:
+    found = dict(getattr(obj, "__dict__", ()))
+    for name in slots(type(obj)):
+        with suppress(AttributeError):
+            found[name] = object.__getattribute__(obj, name)
+    return found
+
+
+def set_attributes(obj: Any, wanted: dict[str, Any], dropped: Any = ()) -> None:
+    """Goes round `__setattr__`, which frozen dataclasses and data loaders use as a guard."""
+    in_slots = slots(type(obj))
+    for name in dropped:
+        if name in in_slots:
+            object.__delattr__(obj, name)
+        else:
+            del vars(obj)[name]
+    for name, value in wanted.items():
+        if name in in_slots:
+            object.__setattr__(obj, name, value)
+        else:
+            vars(obj)[name] = value
+
+
+def is_all_attributes(cls: type) -> bool:
+    """Whether an instance has no hidden part, as one of a class written in C may have."""
+    pointer = np.dtype(np.intp).itemsize
+    declared = len(slots(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    return cls.__basicsize__ == object.__basicsize__ + declared * pointer and not cls.__itemsize__
+
+
+def overrides(cls: type, *names: str) -> bool:
+    return any(getattr(cls, name, None) is not getattr(object, name, None) for name in names)
+
+
+class Object(Kind):
+    def parts(self, obj: Any) -> Parts:
+        return dotted(attributes(obj))
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        set_attributes(obj, undotted(parts), [label[1:] for label in self.parts(obj) if label not in parts])
+
+
+class OwnState(Kind):
+    """An object that says what its state is, through a pair of methods."""
+
+    def __init__(self, name: str, getter: str, setter: str) -> None:
+        super().__init__(name)
+        self._getter, self._setter = getter, setter
+
+    def parts(self, obj: Any) -> Parts:
+        state = getattr(obj, self._getter)() if hasattr(obj, self._getter) else attributes(obj)
+        named = type(state) is dict and all(type(key) is str for key in state)
+        return dotted(state) if named else {":state": state}
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        state = parts.get(":state", undotted(parts))
+        if hasattr(obj, self._setter):
+            getattr(obj, self._setter)(state)
+        elif state:
+            set_attributes(obj, state)
+
+
+class StateDict(OwnState):
+    def refine(self, obj: Any, from_setup: bool, walk: Walk) -> Kind:
+        return self if from_setup else PICKLE  # `load_state_dict` needs an object to load into
+
+
+class Pickle(Kind):
+    immutable = True
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        shared: dict[int, tuple[str, Any]] = {}
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, part: Any) -> str | None:
+                if part is obj or not walk.has_identity(part):
+                    return None
+                return shared.setdefault(id(part), (f":{len(shared)}", part))[0]
+
+        stream = io.BytesIO()
+        try:
+            Pickler(stream, 4).dump(obj)
+        except Exception as error:  # `__reduce__` may raise anything
+            raise Refusal(
+                f"is a {type(obj).__qualname__}, which cannot be saved ({type(error).__name__}: {error}). "
+                "Give it __getstate__ and __setstate__"
+            ) from None
+        return dict(shared.values()), [np.frombuffer(stream.getbuffer(), np.uint8)]
+
+    def prepare(self, number: int, builder: Builder) -> None:
+        builder.needs_trust(number, "is pickled")
+
+    def make(self, live: Any, number: int, parts: Parts, builder: Builder) -> Any:
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, label: str) -> Any:
+                return parts.get(label)
+
+        return Unpickler(io.BytesIO(builder.read(number).data)).load()
+
+
+class Bytes(Kind):
+    def __init__(self, base: type) -> None:
+        super().__init__(base.__name__)
+        self.has_class, self._base = False, base
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        return {}, [np.frombuffer(bytes(obj), np.uint8)]
+
+    def create(self, live: Any, number: int, builder: Builder) -> Any:
+        if live is ABSENT or self._base is bytes:
+            return self._base(builder.read(number).data)
+        live[:] = builder.read(number).data
+        return live
+
+
+OBJECT = Object("object")
+GETSTATE = OwnState("getstate", "__getstate__", "__setstate__")
+STATE_DICT = StateDict("state_dict", "state_dict", "load_state_dict")
+PICKLE = Pickle("pickle")
+BYTES, BYTEARRAY = Bytes(bytes), Bytes(bytearray)

@@ -1,0 +1,120 @@
+"""torch tensors and generators."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tune_resume.checkpoint.state_files import Node
+from tune_resume.state import gradients
+from tune_resume.state.arrays import Array, axis_order, bytes_of, memory_of
+from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
+from tune_resume.state.kinds.objects import PICKLE
+from tune_resume.state.kinds.process import LEFT_OUT
+from tune_resume.state.values import torch_dtype
+
+if TYPE_CHECKING:
+    from tune_resume.state.build import Builder
+    from tune_resume.state.walk import Walk
+
+
+def usable(name: str) -> Any:
+    """The device, or the CPU on a machine that lacks it."""
+    device = torch.device(name)
+    module = getattr(torch, device.type, None)
+    here = device.type != "cpu" and module and module.is_available()
+    return device if here and (device.index or 0) < module.device_count() else torch.device("cpu")  # type: ignore[union-attr]
+
+
+class Tensor(Kind):
+    def refine(self, obj: Any, from_setup: bool, walk: Walk) -> Kind:
+        if torch.nn.parameter.is_lazy(obj):
+            return self if from_setup else PICKLE
+        if obj.is_meta and from_setup:
+            return LEFT_OUT
+        wraps = type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if not (wraps or obj.layout != torch.strided or obj.is_quantized or obj.is_nested or obj.is_meta):
+            return self
+        if wraps and obj.requires_grad:
+            raise Refusal(f"is a {type(obj).__qualname__}, which has no plain memory to save")
+        return PICKLE
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        node.update(dtype=str(obj.dtype).removeprefix("torch."), shape=None, device=str(obj.device))
+        if torch.nn.parameter.is_lazy(obj):
+            return {}, []
+        node["shape"] = list(obj.shape)
+        if not obj.is_contiguous():
+            node.update(axis_order(obj.shape, obj.stride()))
+        parts = dotted(vars(obj))
+        if obj.is_leaf:
+            parts[".requires_grad"] = obj.requires_grad
+            if gradients.is_needed(obj):
+                parts[".grad"] = obj.grad
+        return parts, [obj]
+
+    def create(self, live: Any, number: int, builder: Builder) -> Any:
+        node = builder.nodes[number]
+        if node["shape"] is None:
+            return live
+        dtype, shape = torch_dtype(node["dtype"]), tuple(node["shape"])
+        if live is not ABSENT and torch.nn.parameter.is_lazy(live):
+            live.materialize(shape, dtype=live.dtype if builder.filling else dtype)
+        device = usable(node["device"])
+        if live is not ABSENT and (builder.filling or not builder.was_moved(number)):
+            device = live.device
+        fits = live is not ABSENT and (live.shape, live.device) == (shape, device)
+        fits = fits and (live.dtype == dtype or builder.filling) and not builder.was_view(number)
+        if "view" in node:
+            base, view, width = builder.object(node["view"]["of"]).detach(), node["view"], dtype.itemsize
+            strides = [stride // width for stride in view["strides"]]
+            saved = base.as_strided(shape, strides, base.storage_offset() + view["offset"] // width)
+            if fits and (live.data_ptr(), live.stride()) == (saved.data_ptr(), saved.stride()):
+                return live
+            fits = fits and builder.filling
+        elif fits and live.dtype == dtype and (memory := memory_of(live)) is not None:
+            builder.read_soon(number, memory)
+            return live
+        else:
+            saved = torch.empty(shape, dtype=dtype, device="cpu")
+            if not fits and device.type == "cpu" and "order" not in node:
+                builder.read_soon(number, bytes_of(saved))
+            else:
+                builder.read(number, into=bytes_of(saved))
+        if fits and not (0 in live.stride() and live.numel() > 1):  # an expanded tensor cannot be written
+            live.data.copy_(saved)
+            return live
+        if "view" not in node and (order := node.get("order")):
+            saved = torch.empty_permuted(shape, order, dtype=dtype, device=device).copy_(saved)
+        if "view" not in node:
+            saved = saved.to(device)
+        if live is ABSENT:
+            return torch.Tensor._make_subclass(builder.class_of(number), saved)
+        live.data = saved
+        return live
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        attributes = undotted(parts)
+        if "requires_grad" in attributes and obj.is_leaf:
+            obj.requires_grad = attributes["requires_grad"]
+            gradients.put(obj, attributes.get("grad"))
+        vars(obj).update({k: v for k, v in attributes.items() if k not in ("requires_grad", "grad")})
+
+
+class Generator(Kind):
+    has_class = False
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        node["device"] = str(obj.device)
+        return {":state": obj.get_state()}, []
+
+    def create(self, live: Any, number: int, builder: Builder) -> Any:
+        return torch.Generator(usable(builder.nodes[number]["device"])) if live is ABSENT else live
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        if obj.device.type == torch.device(node["device"]).type:  # each device has its own algorithm
+            obj.set_state(parts[":state"])
+
+
+TENSOR, TORCH_GENERATOR = Tensor("tensor"), Generator("torch_generator")

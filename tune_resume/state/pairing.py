@@ -1,0 +1,171 @@
+"""Match a stored graph with a live one, place by place, and list where they do not fit."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tune_resume.checkpoint.state_files import ROOTS, Node, describe, join, target
+from tune_resume.state.kinds.base import ABSENT
+from tune_resume.state.walk import MODELS
+
+_STATELESS = frozenset({"left_out", "owner", "lock", "logger", "named", "method"})
+_WEIGHTY = frozenset({"tensor", "array", "keras_variable", "actor"})
+_CONTAINERS = frozenset({"dict", "OrderedDict", "defaultdict", "list", "tuple", "deque", "set", "frozenset"})
+_DICTS = frozenset({"dict", "OrderedDict", "defaultdict"})
+
+
+def is_under(path: str, names: Any) -> bool:
+    return any(path == name or (path.startswith(name) and path[len(name)] in ".[:") for name in names)
+
+
+class Pairing:
+    """`stored` is what setup built at the save or, when `filling` objects by hand, the saved state itself."""
+
+    def __init__(
+        self,
+        stored: list[Node],
+        live: list[Node],
+        filling: bool,
+        skips: Callable[[str], bool],
+        allow_missing: tuple[str, ...],
+    ) -> None:
+        self._stored, self._live, self._filling = stored, live, filling
+        self._skips, self._allowed = skips, allow_missing
+        self.pairs: dict[int, int] = {ROOTS: ROOTS}
+        self._taken = {ROOTS}
+        self.skipped: set[tuple[int, str]] = set()  # slots that stay as they are
+        self.misfits: dict[int, str] = {}  # paired, but of another shape or class
+        self.problems: list[str] = []
+        self.notes: list[str] = []
+        self.excused = False
+        self._odd: list[tuple[str, int, Any, Any]] = []
+        self._visited: set[str] = set()
+        self._queue = deque([(ROOTS, ROOTS, "")])
+        while self._queue:
+            self._compare(*self._queue.popleft())
+        self._reported: tuple[set[int], set[int]] = (set(self.pairs), set(self._taken))
+        for slot in self._odd:
+            self._explain(*slot)
+
+    def allows(self, path: str) -> bool:
+        if allowed := is_under(path, self._allowed):
+            self.excused = True
+            self.notes.append(f"{path} does not match the checkpoint, and stays as setup made it.")
+        return allowed
+
+    def require(self, names: tuple[str, ...]) -> None:
+        """A name that neither side has is a slip, which would otherwise load nothing in silence."""
+        actors = [node["path"] for node in self._stored if node["kind"] == "actor"]
+        held = ", ".join(label[1:] for label in self._stored[ROOTS]["parts"])
+        for name in names:
+            if name not in self._visited and not is_under(name, actors):
+                self.problems.append(f"missing: {name}: the checkpoint holds {held}")
+
+    def _compare(self, old: int, new: int, path: str) -> None:
+        before, now = self._stored[old]["parts"], self._live[new]["parts"]
+        for label in {**before, **now}:
+            slot = join(path, label)
+            if self._filling and label in before:
+                self._visited.add(slot)
+            if self._skips(slot):
+                self.skipped.add((old, label))
+            elif not self._pair(a := before.get(label, ABSENT), b := now.get(label, ABSENT), slot):
+                self._odd.append((slot, old, a, b))
+
+    def _pair(self, a: Any, b: Any, path: str) -> bool:
+        old, new = target(a), target(b)
+        if old is None or new is None:
+            return old is new and a is not ABSENT and b is not ABSENT
+        if self._filling:
+            old, new = _unwrapped(self._stored, old), _unwrapped(self._live, new)
+        if old in self.pairs or new in self._taken:
+            return self.pairs.get(old) == new
+        before, now = self._stored[old], self._live[new]
+        if before["kind"] != now["kind"] and not (self._filling and {before["kind"], now["kind"]} <= _DICTS):
+            return False
+        if before["kind"] == "named" and before["name"] != now["name"]:
+            return False
+        if "in_model" in before and "in_model" in now and path not in (before["path"], now["path"]):
+            return False  # two weights that only an optimizer's list brings together
+        self.pairs[old] = new
+        self._taken.add(new)
+        if misfit := self._misfit(before, now):
+            self.misfits[old] = f"{path} is {misfit}"
+        if before["kind"] in MODELS:
+            self._queue.appendleft((old, new, path))
+        elif not misfit:
+            self._queue.append((old, new, path))
+        return True
+
+    def _misfit(self, before: Node, now: Node) -> str | None:
+        if "shape" in before:
+            lazy = before["shape"] is None or now["shape"] is None
+            converts = self._filling and before["kind"] != "array"
+            fits = lazy or (before["shape"] == now["shape"] and (converts or before["dtype"] == now["dtype"]))
+        else:
+            by_contents = before["kind"] in MODELS | _STATELESS | _CONTAINERS
+            fits = by_contents or _short_class(before) == _short_class(now)
+        return None if fits else f"{describe(before)} in the checkpoint, {describe(now)} now"
+
+    def _explain(self, path: str, parent: int, a: Any, b: Any) -> None:
+        """A slot that only one side has, or in which they hold different kinds of thing."""
+        lost, gained = list(self._unpaired(0, a)), list(self._unpaired(1, b))
+        if self._filling and parent != ROOTS:
+            # The saved state also has what training made, and a container is simply refilled.
+            parent_kind = self._stored[parent]["kind"]
+            empty = not self._live[self.pairs[parent]]["parts"]
+            loose = parent_kind not in MODELS
+            lost = [n for n in lost if "origin" in n and not empty and ("in_model" in n or not loose)]
+            gained = [n for n in gained if "in_model" in n and not path.endswith(".grad")]
+            if parent_kind == "keras":  # it may not be built yet
+                lost = gained = []
+        lines = [(n["path"], "unexpected", describe(n)) for n in lost]
+        lines += [(n["path"], "missing", describe(n)) for n in gained]
+        if not lines and parent == ROOTS and (a is ABSENT or b is ABSENT):
+            graph, value = (self._live, b) if a is ABSENT else (self._stored, a)
+            node = graph[number] if (number := target(value)) is not None else None
+            if self._filling or node is None or node["kind"] not in _STATELESS | {"dataset"}:
+                lines = [
+                    (
+                        path,
+                        "missing" if a is ABSENT else "unexpected",
+                        describe(node) if node else repr(value),
+                    )
+                ]
+        elif not lines and not self._filling and a is ABSENT and self._stored[parent]["kind"] == "object":
+            self.notes.append(f"{path} is new since the checkpoint, and stays as setup made it.")
+        if lines and self.allows(path):
+            return
+        for own_path, problem, description in lines:
+            if not self.allows(own_path):
+                where = (
+                    "the code has it, the checkpoint does not"
+                    if problem == "missing"
+                    else "only the checkpoint has it"
+                )
+                self.problems.append(f"{problem}: {own_path} ({description}): {where}")
+
+    def _unpaired(self, side: int, value: Any) -> Iterator[Node]:
+        """The arrays and actors under a value that have no partner and were not listed before."""
+        graph, seen = (self._stored, self._live)[side], self._reported[side]
+        queue = deque([value])
+        while queue:
+            number = target(queue.popleft())
+            if number is not None and number not in seen:
+                seen.add(number)
+                if graph[number]["kind"] in _WEIGHTY:
+                    yield graph[number]
+                else:
+                    queue.extend(graph[number]["parts"].values())
+
+
+def _short_class(node: Node) -> str:
+    # The module is `__main__` in a script, and has its real name when that script is imported.
+    return str(node.get("class", "")).rpartition(":")[2].rpartition(".")[2]
+
+
+def _unwrapped(graph: list[Node], number: int) -> int:
+    """The model inside `DataParallel` or `torch.compile`."""
+    parts = graph[number]["parts"]
+    inner = target(parts.get("._orig_mod", parts.get(".module")))
+    return _unwrapped(graph, inner) if graph[number]["kind"] == "wrapper" and inner is not None else number
