@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
 from tune_resume.errors import CheckpointDamaged
-from tune_resume.storage.layout import IDENTITY, OWN, SET_ASIDE_PREFIX
+from tune_resume.storage.layout import IDENTITY, OWN, RAY_METADATA, SET_ASIDE_PREFIX
 from tune_resume.storage.place import ABSENT, TEMPORARY_PREFIX, Place
 from tune_resume.storage.sealed import BrokenSeal, seal, unseal
 
@@ -59,6 +59,13 @@ def next_checkpoint(trial: Place, highest_elsewhere: int = -1) -> Place:
     return trial / f"checkpoint_{max([highest_elsewhere, *numbers]) + 1:06d}"
 
 
+def predates_package(checkpoint: Place) -> bool:
+    """Whether it holds files, and no trace of this package."""
+    names = checkpoint.names()
+    stamped = RAY_METADATA in names and b"experiment_id" in (checkpoint / RAY_METADATA).read()
+    return bool(names) and OWN not in names and not stamped
+
+
 def claim(trial: Place, trial_id: str) -> Identity:
     """The trial's identity, made on first use. A lost identity file is rebuilt from the manifests."""
     identity = read_identity(trial)
@@ -67,7 +74,7 @@ def claim(trial: Place, trial_id: str) -> Identity:
     experiment_id, unverified = None, []
     if identity is None:
         for checkpoint in checkpoints(trial):
-            if not (checkpoint / OWN).exists():
+            if predates_package(checkpoint):
                 unverified.append(checkpoint.name)
                 continue
             with suppress(CheckpointDamaged):  # the restore ladder reports it

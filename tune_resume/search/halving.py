@@ -22,6 +22,12 @@ class Settings:
     stop_last_trials: bool
 
 
+@dataclass(frozen=True)
+class Move:
+    action: Action
+    save: bool
+
+
 def as_number(value: object) -> float | None:
     """A reported value as a finite float, or None."""
     if getattr(value, "shape", None) in ((), (1,)):  # NumPy scalars and arrays, and tensors
@@ -115,3 +121,16 @@ class Halving(Ledger):
         # A finalist ends with a checkpoint, even if it has to run again to get one.
         saved = self.trials[trial].saved_iteration >= seat.scores[-1].iteration
         return Action.STOP if saved and self.settings.stop_last_trials else Action.RUN
+
+    def next_move(self, trial: str, iteration: int) -> Move:
+        """For a running trial that has just reported `iteration`."""
+        action, seat = self.action(trial), self.seats[trial]
+        if action is Action.STOP:
+            return Move(Action.STOP, save=False)
+        if seat.at_rung and iteration >= seat.scores[seat.rung].iteration:
+            if not seat.is_finalist:
+                return Move(Action.WAIT, save=True)
+            if self.settings.stop_last_trials:
+                return Move(Action.STOP, save=True)
+        # A trial that is sure of its promotion keeps its worker, but saves as a paused one would.
+        return Move(Action.RUN, save=any(score.iteration == iteration for score in seat.scores))

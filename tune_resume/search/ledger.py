@@ -22,6 +22,7 @@ class TrialRecord:
     reason: str = ""
     saved: dict[str, int] = field(default_factory=dict)  # checkpoint name -> iteration, oldest first
     saved_iteration: int = 0  # of the last save, even one that left no checkpoint
+    judged_iteration: int = -1  # of its last result at a rung
     recoveries: list[str] = field(default_factory=list)
 
 
@@ -53,6 +54,8 @@ class Ledger:
             case "revived":
                 self.trials[trial].outcome, self.trials[trial].reason = None, ""
                 self.unfinished.add(trial)
+            case "result":
+                self.trials[trial].judged_iteration = fact["iteration"]
             case "saved":
                 self.trials[trial].saved_iteration = fact["iteration"]
                 if fact["checkpoint"]:

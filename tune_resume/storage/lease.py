@@ -80,6 +80,12 @@ class Lease:
         self._heart = threading.Thread(target=self._keep_beating, name="tune_resume lease", daemon=True)
         self._heart.start()
 
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
     def check(self) -> None:
         """Raise if another driver has written its own lease, as after a long freeze or a tie."""
         if self._taken_over:

@@ -1,0 +1,72 @@
+"""Keeps Ray's list of a trial's checkpoints true to the journal and to the folder."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ray.tune.experiment import Trial
+
+from tune_resume.adapters import internals
+from tune_resume.checkpoint.history import checkpoint_number
+from tune_resume.search.ledger import Ledger
+from tune_resume.storage.place import Place
+
+
+def folder_of(trial: Trial) -> Place:
+    return Place(trial.storage.storage_filesystem, trial.path)
+
+
+def own_pointer(trial: Trial) -> Place | None:
+    """The checkpoint that Ray would restore, unless it is another trial's."""
+    pointer = trial.checkpoint and internals.place_of(trial.checkpoint)
+    return pointer if pointer and pointer.parent.path == trial.path else None
+
+
+def record_save(ledger: Ledger, trial: Trial, keys: Iterable[str]) -> None:
+    result, pointer = internals.last_result(trial), own_pointer(trial)
+    is_new = pointer and pointer.name not in ledger.trials[trial.trial_id].saved
+    if pointer and is_new:
+        # Ray restores the counters from these, and TUNE_ONLY_STORE_CHECKPOINT_SCORE_ATTRIBUTE drops them.
+        for key in result.keys() & {"training_iteration", *internals.COUNTERS, *keys}:
+            trial.latest_checkpoint_result.metrics.setdefault(key, result[key])
+        _count_from(trial, pointer.name)
+    name = pointer.name if pointer and is_new else None
+    ledger.record("saved", trial=trial.trial_id, checkpoint=name, iteration=int(result["training_iteration"]))
+
+
+def forget_if_missing(trial: Trial) -> str | None:
+    """Ray would fail the trial on a checkpoint that is gone. Says what was done instead."""
+    pointer = own_pointer(trial)
+    if pointer is None or pointer.exists():
+        return None
+    forget_all_missing(trial)
+    return f"{pointer.name} is missing, so it resumes from the newest checkpoint that is left, if any"
+
+
+def forget_all_missing(trial: Trial) -> None:
+    present = set(folder_of(trial).names())
+    known = internals.known_checkpoints(trial)
+    internals.forget_checkpoints(trial, [k for k in known if internals.place_of(k).name not in present])
+
+
+def adopt(ledger: Ledger, trial: Trial, results: Mapping[int, dict[str, Any]]) -> None:
+    """Tell a stale snapshot of the saves since, and a rebuilt journal of the saves that Ray knows."""
+    record, folder = ledger.trials[trial.trial_id], folder_of(trial)
+    known = {internals.place_of(k).name: k for k in internals.known_checkpoints(trial)}
+    newest, present = max(known, default=""), folder.names()
+    for name in sorted(known):
+        if name > max(record.saved, default=""):
+            iteration = int(known[name].metrics.get("training_iteration", 0))
+            ledger.record("saved", trial=trial.trial_id, checkpoint=name, iteration=iteration)
+    if news := [name for name in record.saved if name > newest and name in present]:
+        forget_all_missing(trial)  # or `num_to_keep` would count them
+    for name in news:
+        metrics = {**results.get(record.saved[name], {}), "training_iteration": record.saved[name]}
+        trial.on_checkpoint(internals.training_result(folder / name, metrics))
+    for name in present:
+        _count_from(trial, name)
+
+
+def _count_from(trial: Trial, name: str) -> None:
+    """So that a plain trainable does not write over a checkpoint that Ray had not heard of."""
+    if (number := checkpoint_number(name)) is not None:
+        trial.storage.current_checkpoint_index = max(trial.storage.current_checkpoint_index, number)
