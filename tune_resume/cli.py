@@ -32,6 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     audit = command("audit", "say what went wrong, which results to distrust and what to do; only reads")
     repair = command("repair", "set damaged checkpoints aside, and bring back the driver's files")
     gc = command("gc", "free the checkpoints that nothing needs")
+    inspect = command("inspect", "show what a checkpoint holds, or how two differ")
+    inspect.add_argument("checkpoint", help="a checkpoint_* folder")
+    inspect.add_argument("other", nargs="?", help="a second one, to compare it with")
     for each in (audit, repair, gc):
         each.add_argument("folder", help=_FOLDER)
     for each in (audit, gc):

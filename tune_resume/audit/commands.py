@@ -7,6 +7,7 @@ from rich.filesize import decimal
 from tune_resume.audit.experiment import Options
 from tune_resume.audit.files import Refused
 from tune_resume.audit.gc import plan_gc
+from tune_resume.audit.inspection import print_checkpoint, print_differences, read_checkpoint
 from tune_resume.audit.page import render
 from tune_resume.audit.repair import plan_repair
 from tune_resume.audit.report import Report
@@ -68,3 +69,14 @@ def gc(folder: str, metric: str | None, mode: str | None, keep_best: int, apply:
     else:
         say(f"Freed {total}." if apply else f"Nothing was changed. Add --apply to free {total}.")
     return 0
+
+
+def inspect(checkpoint: str, other: str | None) -> int:
+    found = [read_checkpoint(address) for address in (checkpoint, other) if address is not None]
+    damaged = [each for each in found if each.damage]
+    if damaged or other is None:
+        for each in damaged or found:
+            print_checkpoint(each)
+    else:
+        print_differences(*found)
+    return int(bool(damaged))

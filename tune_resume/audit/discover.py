@@ -9,6 +9,7 @@ from pyarrow import ArrowException
 
 from tune_resume.audit.driver import kind_of
 from tune_resume.audit.files import Listing, Refused, listing
+from tune_resume.audit.logs import JSON_LOG
 from tune_resume.audit.saves import is_save
 from tune_resume.audit.trial import is_trial
 from tune_resume.storage.layout import JOURNAL, OWN
@@ -64,12 +65,10 @@ def discover(address: str) -> Discovery:
     found = Discovery(root)
     if is_save(root.name) and not is_trial(present):
         raise Refused(f"{address} is a checkpoint. Use `tune-resume inspect`, or give its trial's folder.")
-    if is_trial(present) and not any(map(kind_of, present.files)):
-        _search(found, root, present, depth=MAX_DEPTH)  # a stray params.json does not hide trials below it
-        if not found.sites:
-            found.sites.append(Site(root, present, [(root, present)]))
-    else:
-        _search(found, root, present, depth=0)
+    # A stray params.json hides no experiment below it, but a trial's own subfolders are not searched.
+    _search(found, root, present, depth=MAX_DEPTH if JSON_LOG in present.files else 0)
+    if not found.sites and is_trial(present):
+        found.sites.append(Site(root, present, [(root, present)]))
     if not found.sites:
         raise Refused(
             f"{address} holds no Ray Tune experiment: no experiment_state-*.json, and no folder with "

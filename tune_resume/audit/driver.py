@@ -2,7 +2,7 @@
 
 import pickletools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import xxhash
@@ -49,17 +49,21 @@ class DriverFiles:
         return found
 
 
-def read_driver_files(experiment: Place, present: Listing) -> DriverFiles:
+def read_driver_files(experiment: Place, present: Listing, kept: Mapping[str, bytes]) -> DriverFiles:
     files = DriverFiles(sorted(filter(kind_of, present.files)))
     for name in files.names:
         try:
             data = read_document(experiment / name, present.files[name])
             if not data:
                 raise Malformed("is empty")
+            # An earlier or later version of the file would hardly have the same start or length.
+            good = kept.get(name, data)
+            if data != good and (len(data) == len(good) or good.startswith(data)):
+                raise Malformed(f"is a cut or changed copy of the last good one ({len(good):,} bytes)")
             if kind_of(name) == SNAPSHOT:
                 files.snapshots[name] = parse_snapshot(data)
-            elif not data[:1].decode("ascii", "replace").isascii() or data[0] < 9:
-                _walk_pickle(data)  # otherwise it is text, as a few searchers save
+            elif data[0] in b"\x80\0":  # a pickle, or zeros from a power cut; some searchers save text
+                _walk_pickle(data)
         except Malformed as error:
             files.damage[name] = f"({present.files[name]:,} bytes) {error}"
         except OSError as error:

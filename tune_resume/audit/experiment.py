@@ -76,7 +76,7 @@ def read_experiment(site: Site, found: Discovery, options: Options) -> Experimen
     experiment = Experiment(site.place, found.relative(site.place), site.present)
     if OWN in site.present.folders:
         _read_own_files(experiment, found.root)
-    experiment.driver = read_driver_files(site.place, site.present)
+    experiment.driver = read_driver_files(site.place, site.present, experiment.kept)
     experiment.unreadable.update(experiment.driver.unreadable)
     if PBT_LOG in site.present.files:
         _read_exploits(experiment)

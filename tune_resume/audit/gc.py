@@ -1,6 +1,7 @@
 """Plan which checkpoints to free. Whatever is in doubt stays."""
 
 import posixpath
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,6 +15,8 @@ from tune_resume.checkpoint.history import discard
 from tune_resume.search.halving import Halving
 from tune_resume.storage.layout import MANIFEST, OWN, POOL
 from tune_resume.storage.place import TEMPORARY_PREFIX, Place
+
+GRACE_S = 3600
 
 
 def plan_gc(report: Report, keep_best: int) -> Plan:
@@ -41,11 +44,20 @@ def _leftovers(experiment: Experiment) -> Iterator[tuple[tuple[Trial, str], str]
     for trial in experiment.trials:
         for save in trial.saves:
             was_committed = trial.record and save.name in trial.record.saved
-            if save.state is State.LEFTOVER and not was_committed:
+            if save.state is State.LEFTOVER and not was_committed and not _may_be_in_use(trial, save):
                 yield (trial, save.name), "left by a save that did not finish"
             # Ray 0.x's may hold the only weights that the trial ever wrote.
             elif save.state is State.SAVE_FAILED and trial.newest_usable:
                 yield (trial, save.name), "left by a save that failed"
+
+
+def _may_be_in_use(trial: Trial, save: Save) -> bool:
+    """Only a Safe scheduler's lease proves that nobody is saving. A plain script has none."""
+    if trial.record:
+        return False
+    folder = trial.place / save.name
+    times = [info.mtime_ns or 0 for info in (folder.info(), *folder.entries(recursive=True))]
+    return bool(time.time() - max(times) / 1e9 < GRACE_S)
 
 
 def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) -> str | None:

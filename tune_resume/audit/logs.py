@@ -16,6 +16,7 @@ from tune_resume.storage.place import Place
 JSON_LOG, CSV_LOG = "result.json", "progress.csv"
 ITERATION = "training_iteration"
 MAX_BAD_LINES = 1000
+UNREPORTED = object()
 # What Ray adds to every result, as opposed to what the trial measured.
 _BOOKKEEPING = re.compile(
     r"training_iteration|timestamp|pid|date|hostname|node_ip|warmup_time|experiment_(id|tag)|trial_id"
@@ -101,20 +102,20 @@ def _seam(position: int, before: Row, row: Row) -> Seam:
 def number(value: object) -> float:
     """NaN for what is no number. Ray logs a NumPy or torch NaN as null, and some numbers as text."""
     try:
-        return math.nan if value is None else float(value)  # type: ignore[arg-type]
+        return float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         return math.nan
 
 
 def look_up(row: Row, metric: str) -> Any:
-    """A metric by its flat name, such as `env_runners/episode_return_mean`. KeyError-free."""
+    """A metric by its flat name, such as `env_runners/episode_return_mean`, or `UNREPORTED`."""
     value: Any = row
     while isinstance(value, dict):
         if metric in value:
             return value[metric]
         head, _, metric = metric.partition("/")
         value = value.get(head)
-    return None
+    return UNREPORTED
 
 
 def measures(row: Row) -> dict[str, float]:

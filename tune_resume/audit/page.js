@@ -53,7 +53,7 @@ function curves({ trials, metric, rungs }) {
   const points = trials.flatMap((trial) => trial.curve.flat());
   if (!points.length) return section("curves", "Learning curves", note("No trial reported a finite number."));
   // One diverged trial must not flatten all the others, so far outliers run off the chart.
-  const scores = Float64Array.from(points, (point) => point[1]).sort();
+  const scores = Float64Array.from(points, (point) => Math.max(-1e300, Math.min(1e300, point[1]))).sort();
   const at = (share) => scores[Math.round(share * (scores.length - 1))];
   const reach = 10 * (at(0.9) - at(0.1)) || Infinity;
   const best = trials[0].rank ? trials[0].curve.flat().map((point) => point[1]) : [];
@@ -67,7 +67,7 @@ function curves({ trials, metric, rungs }) {
   const dot = ([i, score]) => `M${x(i) - 1.2},${y(score)}a1.2,1.2 0 1 0 2.4,0a1.2,1.2 0 1 0 -2.4,0`;
   const stroke = (run) => `M${run.map(([i, score]) => `${x(i)},${y(score)}`).join("L")}${dot(run.at(-1))}`;
   const kind = (trial) => (trial.rank === 1 ? "best" : trial.distrusted ? "distrusted" : "");
-  const drawn = trials.filter((trial) => trial.curve.length).sort((a, b) => !!kind(a) - !!kind(b));
+  const drawn = ["", "distrusted", "best"].flatMap((layer) => trials.filter((t) => t.curve.length && kind(t) === layer));
   const chart = el(
     "svg", { viewBox: "0 0 560 326", role: "img", "aria-label": `${metric} by iteration`,
       style: `--faint: ${Math.max(0.1, Math.min(0.8, 4 / Math.sqrt(drawn.length)))}` },
@@ -114,18 +114,22 @@ function timeline({ trials }) {
   );
 }
 
-function brackets({ brackets, unit, metric }) {
+function brackets({ brackets, unit, metric, trials }) {
+  if (!brackets.length) return section("brackets", "Brackets", note("Only SafeBOHB and SafeHyperBand record theirs."));
+  const winning = Math.max(0, brackets.findIndex((rungs) => rungs[0].seats.some((seat) => seat.id === trials[0].id)));
+  const leader = (rungs) => rungs.findLast((rung) => rung.seats.length)?.seats[0];
   const rung = ({ time, places, seats }) => el(
-    "div", {}, el("h3", {}, `${unit} ${time}`,
+    "div", {}, el("h3", {}, `At ${time}`,
       el("span", { class: "soft" }, places ? ` · the best ${places} of ${seats.length} go on` : " · the last rung")),
     el("div", { class: "scroll" }, el("table", {}, row("th", ["trial", metric, "verdict"]), seats.map((seat) =>
       row("td", [trialButton(seat.id), number(seat.score), seat.why], seat.promoted && "promoted")))));
-  return section("brackets", "Brackets", brackets.length ? brackets.map((rungs, index) => el(
-    "details", { open: index < 2 },
+  return section("brackets", `Brackets, by ${unit}`, el("div", { class: "scroll" }, brackets.map((rungs, index) => el(
+    "details", { open: index === winning },
     el("summary", {}, el("b", {}, `Bracket ${index + 1}: `),
-      rungs.map(({ seats, time }) => `${seats.length} at ${time}`).join(" → ")),
+      rungs.map(({ seats, time }) => `${seats.length} at ${time}`).join(" → "),
+      leader(rungs) && el("span", { class: "soft" }, ` · led by ${leader(rungs).id} with ${number(leader(rungs).score)}`)),
     el("div", { class: "rungs" }, rungs.map(rung)),
-  )) : note("Only SafeBOHB and SafeHyperBand record their brackets."));
+  ))));
 }
 
 function trialTable({ trials, metric }) {

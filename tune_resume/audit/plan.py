@@ -35,7 +35,7 @@ class Plan:
         with ExitStack() as held:
             for experiment in self.report.experiments if self.steps else ():
                 if experiment.own.files and not experiment.own.links:  # so that no resume starts meanwhile
-                    held.callback(Lease(experiment.place).release)
+                    held.enter_context(Lease(experiment.place))
             for step in self.steps:
                 step.act()
                 announce(step)

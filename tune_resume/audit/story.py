@@ -72,10 +72,10 @@ def _why(search: Halving, seat: Seat, rung: int, is_ranked: bool, rank: int | No
         return "waiting for the others"
     places = seat.bracket.shape.sizes[rung + 1]
     if seat.rung > rung:
-        return f"promoted: sure of the top {places}"
+        return f"promoted: top {places}"
     if seat.scores[rung].value is None:
         return "dropped: no finite score"
-    return f"dropped: {rank - 1} ahead by then"
+    return f"dropped: {rank - 1} ahead"
 
 
 def timelines(experiment: Experiment) -> dict[Trial, dict[str, Any]]:

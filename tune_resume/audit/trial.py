@@ -47,7 +47,8 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return self.trial_id or self.place.name
+        # Outside Tune, every trial has the same id.
+        return self.place.name if self.trial_id in (None, "default") else str(self.trial_id)
 
     @property
     def checkpoints(self) -> list[Save]:

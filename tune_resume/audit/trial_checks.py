@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from tune_resume.audit.causes import Cause, Finding
 from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.failures import ERROR_FILE
-from tune_resume.audit.logs import CSV_LOG, JSON_LOG, look_up, measures
+from tune_resume.audit.logs import CSV_LOG, JSON_LOG, UNREPORTED, look_up, measures
 from tune_resume.audit.restarts import Takeovers, restarts
 from tune_resume.audit.saves import State
 from tune_resume.audit.trial import UNFINISHED, Trial
 from tune_resume.checkpoint.history import checkpoint_number
 from tune_resume.errors import UnsupportedVersion
+from tune_resume.search.halving import Halving
 from tune_resume.storage.layout import SET_ASIDE_PREFIX
 
 # The cause, the file or folder within the trial's, and what was found.
@@ -49,18 +50,18 @@ class TrialChecks:
         self._replaced = {fact["old"] for fact in facts if fact["kind"] == "replaced"}
         self._furthest = max((trial.log.last_iteration or 0 for trial in trials), default=0)
         self._metric_is_reported = any(
-            look_up(t.log.last, experiment.metric or "") is not None for t in trials
+            look_up(t.log.last, experiment.metric or "") is not UNREPORTED for t in trials
         )
         self._finite_somewhere: set[str] = set()
         for trial in () if experiment.metric else trials:
             self._finite_somewhere.update(k for k, v in measures(trial.log.last).items() if math.isfinite(v))
 
     def was_stopped_early(self, trial: Trial) -> bool:
-        if trial.record:
-            return trial.record.outcome == "stopped" and self._ended_short(trial)
-        return trial.status == "TERMINATED" and self._ended_short(trial)
-
-    def _ended_short(self, trial: Trial) -> bool:
+        search = self._experiment.ledger
+        if trial.status != "TERMINATED" or (trial.record and trial.record.outcome != "stopped"):
+            return False
+        if isinstance(search, Halving) and (seat := search.seats.get(trial.trial_id or "")):
+            return seat.dropped
         return 0 < (trial.log.last_iteration or 0) < self._furthest
 
     def findings(self, trial: Trial) -> Iterator[Finding]:
@@ -109,8 +110,8 @@ class TrialChecks:
                 yield Cause.NAN if is_score else Cause.PASSING_NAN, log.name, f"In its last result, {listed}"
         elif self._metric_is_reported and not math.isfinite(log.scores[-1]):
             value = look_up(log.last, metric)
-            if value is not None or metric in log.last or not any(map(math.isfinite, log.scores)):
-                shown = "missing" if value is None else reprlib.repr(value)
+            if value is not UNREPORTED or not any(map(math.isfinite, log.scores)):
+                shown = "missing" if value in (None, UNREPORTED) else reprlib.repr(value)
                 yield Cause.NAN, log.name, f"{metric} is {shown} at iteration {log.last_iteration}"
 
     def _saves(self, trial: Trial) -> Found:

@@ -1,0 +1,111 @@
+"""The audit's time against bare `json.loads`, and how its time and memory grow with the trials.
+
+One trial is run on Ray, and its folder and its entry in the snapshot are copied under new ids.
+Each figure is the best of five, in CPU seconds of this process, with the files in the page cache.
+"""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+from tune_resume.cli import main as cli
+
+SMALL, LARGE, RESULTS = 500, 5000, 50
+TIME_LIMIT, GROWTH_LIMIT = 2.0, 1.3
+
+ONE_TRIAL = f"""
+import sys, ray
+from ray import tune
+
+def train(config):
+    for step in range(1, {RESULTS} + 1):
+        tune.report({{"loss": config["lr"] + 1 / step, "accuracy": 1 - 1 / (step + 1)}})
+
+ray.init(num_cpus=1, include_dashboard=False, log_to_driver=False)
+space = {{"lr": tune.uniform(0, 1), "width": 64, "optimizer": "adam"}}
+tune.run(train, config=space, metric="loss", mode="min", name="one", storage_path=sys.argv[1], verbose=0)
+"""
+
+
+def multiply(source: Path, target: Path, count: int) -> None:
+    (snapshot,) = source.glob("experiment_state-*.json")
+    (trial,) = (path for path in source.iterdir() if path.is_dir())
+    state = json.loads(snapshot.read_text())
+    (entry,) = state["trial_data"]
+    old, state["trial_data"] = json.loads(entry[0])["trial_id"], []
+    files = {path.name: path.read_bytes() for path in trial.iterdir()}
+    for index in range(count):
+        new = f"{old[:5]}_{index:05d}"
+        folder = target / trial.name.replace(old, new)
+        folder.mkdir(parents=True)
+        for name, data in files.items():
+            (folder / name).write_bytes(data.replace(old.encode(), new.encode()))
+        state["trial_data"].append([part.replace(old, new) for part in entry])
+    (target / snapshot.name).write_text(json.dumps(state))
+
+
+def audit(folder: Path, count: int) -> None:
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        code = cli(["audit", str(folder), "--json", "--mode", "min"])
+    assert code == 0 and printed.getvalue().count(f'"last_iteration": {RESULTS}') == count
+
+
+def parse_only(folder: Path) -> None:
+    for log in folder.glob("*/result.json"):
+        with log.open() as lines:
+            for line in lines:
+                json.loads(line)
+
+
+def best_times(*actions: Callable[[], None]) -> list[float]:
+    """In turns, so that a busy machine slows all alike."""
+    best = [float("inf")] * len(actions)
+    for _ in range(5):
+        for index, action in enumerate(actions):
+            start = time.process_time()
+            action()
+            best[index] = min(best[index], time.process_time() - start)
+    return best
+
+
+def peak_megabytes(action: Callable[[], None]) -> float:
+    tracemalloc.start()
+    action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run([sys.executable, "-c", ONE_TRIAL, scratch], check=True, capture_output=True)
+        small, large = Path(scratch, "small"), Path(scratch, "large")
+        multiply(Path(scratch, "one"), small, SMALL)
+        multiply(Path(scratch, "one"), large, LARGE)
+        audits = (lambda: audit(small, SMALL), lambda: audit(large, LARGE))
+        few, many, bare = best_times(*audits, lambda: parse_only(large))
+        little, much = map(peak_megabytes, audits)
+    scale = LARGE / SMALL
+    rows = [
+        (f"{LARGE:,} trials: audit {many:.2f} s, json.loads {bare:.2f} s", many / bare, TIME_LIMIT),
+        (
+            f"time a trial, {LARGE:,} ({many:.2f} s) to {SMALL} ({few:.2f} s)",
+            many / few / scale,
+            GROWTH_LIMIT,
+        ),
+        (f"memory a trial ({much:.0f} MB and {little:.0f} MB in all)", much / little / scale, GROWTH_LIMIT),
+    ]
+    for what, ratio, limit in rows:
+        print(f"{what:58} {ratio:5.2f}x  limit {limit}x  {'ok' if ratio <= limit else 'OVER'}")
+    return int(any(ratio > limit for _, ratio, limit in rows))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,101 @@
+import os
+
+from tests.audit.folders import (
+    LOSER,
+    SECOND,
+    SNAPSHOT,
+    WINNER,
+    Study,
+    audit,
+    contents,
+    flip,
+    found,
+    plain_trial,
+    run,
+    sample,
+    save,
+    snapshot,
+)
+from tune_resume.storage.place import Place
+
+
+def left(folder):
+    """The numbers of each trial's checkpoints."""
+    numbers = {}
+    for path in sorted(folder.glob("*/checkpoint_*")):
+        numbers.setdefault(path.parent.name.split("_")[1], []).append(int(path.name.split("_")[1]))
+    return numbers
+
+
+def test_it_only_prints_until_told_to_apply(finished):
+    before = contents(finished)
+    assert (
+        f"Would free Train_{LOSER}/checkpoint_000000: its trial was stopped early" in run("gc", finished).out
+    )
+    assert contents(finished) == before
+
+
+def test_losers_and_leftovers_go_and_the_folder_stays_healthy(finished):
+    (finished / f"Train_{WINNER}/.writing-1").mkdir()
+    (finished / "tune_resume/.writing-2").touch()
+    (finished / "tune_resume/pool/0abc").write_text("no checkpoint lists this")
+    assert run("gc", finished, "--apply", "--keep-best", 2).code == 0
+    assert left(finished) == {WINNER: [0, 1, 2], SECOND: [0, 1]}
+    assert not list(finished.rglob(".writing-*")) and len(list(finished.glob("tune_resume/pool/*"))) == 1
+    assert found(audit(finished)) == set()
+    assert run("gc", finished, "--apply", "--keep-best", 2).out == "Nothing to free.\n"
+
+
+def test_a_finalist_keeps_its_newest_even_if_it_is_not_among_the_best(finished):
+    run("gc", finished, "--apply", "--keep-best", 0)
+    assert left(finished) == {WINNER: [2]}
+
+
+def test_an_old_checkpoint_goes_only_if_a_newer_one_verifies(finished):
+    flip(finished / f"Train_{WINNER}/checkpoint_000002/weights")
+    run("gc", finished, "--apply", "--keep-best", 0)
+    assert left(finished) == {WINNER: [1, 2]}
+
+
+def test_what_a_resume_needs_stays(tmp_path):
+    Study(tmp_path, steps=13)  # 0000000a has yet to go from 1 to 3, where the other two wait
+    for iteration in (4, 5):
+        save(Place.at(tmp_path / f"Train_{SECOND}"), SECOND, iteration, "automatic")
+    run("gc", tmp_path, "--apply", "--keep-best", 0)
+    assert {trial: left(tmp_path)[trial] for trial in (WINNER, SECOND)} == {WINNER: [0], SECOND: [1, 3]}
+
+
+def test_stock_checkpoints_cannot_be_verified_so_only_losers_go(tmp_path):
+    folder = sample("healthy", tmp_path / "run")
+    assert "The best trials are not known" in run("gc", folder, "--apply").out
+    assert len(left(folder)) == 9
+    run("gc", folder, "--apply", "--keep-best", 0)
+    assert left(folder) == {"3": [1, 2, 3, 4, 5, 6]}
+    assert found(audit(folder)) == set()
+
+
+def test_the_only_weights_of_a_failed_save_stay(tmp_path):
+    folder = sample("assertion", tmp_path / "run")
+    before = contents(folder)
+    assert "Nothing to free" in run("gc", folder, "--apply", "--keep-best", 0).out
+    assert contents(folder) == before
+
+
+def test_an_unfinished_search_that_may_be_pbt_keeps_all(tmp_path):
+    for trial in "ab":
+        for iteration in (1, 2):
+            save(Place.at(plain_trial(tmp_path / f"Train_{trial}", 1, 2)), trial, iteration)
+    for status, expected in (("PAUSED", [0, 1]), ("TERMINATED", [1])):
+        (tmp_path / SNAPSHOT).write_bytes(snapshot({"a": "TERMINATED", "b": status}))
+        run("gc", tmp_path, "--apply", "--keep-best", 0)
+        assert left(tmp_path) == {"a": expected, "b": expected}
+
+
+def test_a_plain_scripts_save_is_left_alone_while_it_is_fresh(tmp_path):
+    save(Place.at(tmp_path), "script", 1)
+    (writing := tmp_path / ".writing-1").mkdir()
+    run("gc", tmp_path, "--apply")
+    assert writing.exists()
+    os.utime(writing, (0, 0))
+    run("gc", tmp_path, "--apply")
+    assert not writing.exists()

@@ -1,0 +1,153 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.audit.folders import (
+    PICKLE,
+    SEARCHER,
+    SECOND,
+    SNAPSHOT,
+    WINNER,
+    audit,
+    contents,
+    cut,
+    flip,
+    found,
+    run,
+    sample,
+    snapshot,
+)
+from tune_resume.storage.lease import Lease
+from tune_resume.storage.place import Place
+
+NEWEST = f"Train_{WINNER}/checkpoint_000001"
+DRIVER_FILES = (SNAPSHOT, SEARCHER, "tuner.pkl")
+LATER = "2026-06-06_06-06-06"
+
+# Dies without any clean-up, just before its Nth rename. Every change that it makes ends in one.
+KILLED_AT = """
+import os, sys
+from tune_resume.cli import main
+left = int(sys.argv.pop(1))
+def count(event, arguments):
+    global left
+    if event == "os.rename" and not str(arguments[1]).endswith(("driver.json", ".pyc")):
+        left -= 1
+        if left < 0:
+            os._exit(9)
+sys.addaudithook(count)
+sys.exit(main())
+"""
+
+
+def start_afresh(folder):
+    """As Ray does when its resume fails."""
+    cut(folder / SNAPSHOT)
+    (folder / f"experiment_state-{LATER}.json").write_bytes(snapshot({"ffffffff": "PENDING"}))
+    (folder / f"search_gen_state-{LATER}.json").write_bytes(PICKLE)
+
+
+def cut_a_later_runs(folder):
+    (folder / f"experiment_state-{LATER}.json").write_bytes((folder / SNAPSHOT).read_bytes()[:99])
+    (folder / f"search_gen_state-{LATER}.json").write_bytes(PICKLE)
+
+
+def put_out_of_step(folder):
+    cut(folder / SEARCHER)
+    (folder / SNAPSHOT).write_bytes(snapshot({WINNER: "RUNNING"}))
+
+
+def top_level(folder):
+    return {name: data for name, data in contents(folder).items() if "/" not in name and name[0] != "."}
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        *(lambda folder, name=name: cut(folder / name) for name in DRIVER_FILES),
+        *(lambda folder, name=name: flip(folder / name) for name in DRIVER_FILES),
+        *(lambda folder, name=name: (folder / name).unlink() for name in DRIVER_FILES),
+        *(start_afresh, cut_a_later_runs, put_out_of_step),
+        lambda folder: flip(folder / "tune_resume/searcher.memory"),
+        lambda folder: flip(folder / NEWEST / "weights"),
+        lambda folder: shutil.copytree(
+            folder / f"Train_{SECOND}/checkpoint_000001", folder / NEWEST, dirs_exist_ok=True
+        ),
+    ],
+)
+def test_repair_mends_loses_nothing_and_then_rests(interrupted, plant):
+    good = top_level(interrupted)
+    plant(interrupted)
+    broken = contents(interrupted)
+    assert found(audit(interrupted), "error")
+
+    assert "Add --apply" in run("repair", interrupted).out
+    assert contents(interrupted) == broken
+
+    assert run("repair", interrupted, "--apply").code == 0
+    mended = contents(interrupted)
+    assert top_level(interrupted) == good
+    assert found(audit(interrupted)) == {("trial-stranded", WINNER)}
+    assert set(broken.values()) <= set(mended.values())
+
+    assert run("repair", interrupted, "--apply").out == "Nothing to repair.\n"
+    assert contents(interrupted) == mended
+
+
+def test_copying_back_what_was_replaced_undoes_it(interrupted):
+    start_afresh(interrupted)
+    broken = top_level(interrupted)
+    run("repair", interrupted, "--apply")
+    assert top_level(interrupted) != broken
+    (attic,) = interrupted.glob("tune_resume/replaced-*")
+    shutil.copytree(attic, interrupted, dirs_exist_ok=True)
+    assert top_level(interrupted) == broken
+
+
+def test_a_repair_killed_at_any_point_is_finished_by_the_next(interrupted, tmp_path):
+    good = top_level(interrupted)
+    start_afresh(interrupted)
+    flip(interrupted / NEWEST / "weights")
+    broken = set(contents(interrupted).values())
+    for renames in range(20):
+        folder = shutil.copytree(interrupted, tmp_path / str(renames))
+        command = [sys.executable, "-c", KILLED_AT, str(renames), "repair", folder, "--apply"]
+        code = subprocess.run(command, capture_output=True).returncode
+        assert run("repair", folder, "--apply").code == 0
+        assert top_level(folder) == good and broken <= set(contents(folder).values())
+        assert found(audit(folder), "error") == set()
+        if code != 9:
+            break
+    assert (code, renames) == (0, 5)
+
+
+@pytest.mark.parametrize("command", ["repair", "gc"])
+@pytest.mark.parametrize("part", ["", f"Train_{WINNER}"])
+def test_nothing_is_touched_under_a_live_driver(interrupted, command, part):
+    flip(interrupted / NEWEST / "weights")
+    with Lease(Place.at(interrupted)):
+        before = contents(interrupted).keys()
+        outcome = run(command, interrupted / part, "--apply")
+        assert {
+            name for name in contents(interrupted).keys() ^ before if name[:12] != "tune_resume/"
+        } == set()
+    assert (outcome.code, "is in use by process" in outcome.err) == (2, True)
+
+
+def test_a_checkpoint_that_setup_can_mend_stays(interrupted):
+    flip(interrupted / NEWEST / "data")
+    assert run("repair", interrupted, "--apply").out == "Nothing to repair.\n"
+
+
+def test_it_says_what_it_cannot_mend(tmp_path, interrupted):
+    stock = sample("healthy", tmp_path / "stock")
+    cut(next(stock.glob("experiment_state*")))
+    cut(interrupted / SNAPSHOT)
+    flip(interrupted / "tune_resume/driver_files/index.json")
+    for folder in (stock, interrupted):
+        before = contents(folder)
+        outcome = run("repair", folder, "--apply")
+        assert (outcome.code, "no good copy was kept" in outcome.out) == (1, True)
+        assert contents(folder) == before
