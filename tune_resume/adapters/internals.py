@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -76,7 +75,7 @@ def training_result(checkpoint: Place | None, metrics: dict[str, Any]) -> Any:
 def place_of(checkpoint: Any) -> Place:
     """From a path, a URI, a `Checkpoint`, or what `save` returned."""
     checkpoint = checkpoint.checkpoint if is_training_result(checkpoint) else checkpoint
-    if isinstance(checkpoint, (str, os.PathLike)):
+    if not hasattr(checkpoint, "filesystem"):
         return Place.at(checkpoint)
     place = Place(checkpoint.filesystem, checkpoint.path.rstrip("/"))
     return Place.at(place.path) if place.is_local else place

@@ -1,6 +1,7 @@
 """Copies the driver's files to storage. Ray's own syncer does so late, and tears them when it is killed."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,12 +14,14 @@ TUNER = "tuner.pkl"
 
 
 class Publisher:
-    def __init__(self, staging: Path, experiment: Place, session: str) -> None:
+    def __init__(
+        self, staging: Path, experiment: Place, session: str, on_snapshot: Callable[[], None]
+    ) -> None:
         self._staging, self._experiment, self._session = staging, experiment, session
         # What is staged already came from storage, or is an earlier driver's and may be stale.
         self._published = {name: self._stamp(name) for name in self._staged()}
         self._tuner = {TUNER: (experiment / TUNER).read()} if (experiment / TUNER).exists() else {}
-        self.snapshots = 0
+        self.has_snapshot, self._on_snapshot = False, on_snapshot
 
     def sync_up(self, *_: object) -> bool:
         """Ray calls this once it has staged a snapshot."""
@@ -28,7 +31,8 @@ class Publisher:
         # The snapshot goes last, since a resume takes its presence to mean that the rest is there.
         for name in sorted(names, key=lambda name: name.startswith("experiment_state")):
             self._publish(name)
-        self.snapshots += 1
+        self.has_snapshot = True
+        self._on_snapshot()
         return True
 
     def wait(self, timeout: float | None = None) -> None:

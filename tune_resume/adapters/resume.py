@@ -33,7 +33,7 @@ def start(run: Run) -> None:
     ray, request = run.ray, internals.Request.current()
     try:
         run.lease = run.on_close.enter_context(Lease(ray.experiment))
-        run.publisher = Publisher(ray.staging, ray.experiment, ray.session)
+        run.publisher = Publisher(ray.staging, ray.experiment, ray.session, run.teacher.unsnapshotted.clear)
         ray.replace_syncer(run.publisher)
         reading = read_journal(ray.experiment)
         (_take_up if ray.raw.resumed else _begin)(run, request, reading)

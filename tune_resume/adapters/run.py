@@ -48,7 +48,6 @@ class Run:
         self._sent_back: set[str] = set()
         self._judged: Trial | None = None
         self._memory_is_stale = False
-        self._snapshots = 0
         self._fatal: TuneResumeError | None = None
         self._pace = telling.Pace(ray.reuses_actors)
 
@@ -63,7 +62,7 @@ class Run:
     def commit(self) -> None:
         """Make everything durable, each thing after what it rests on. Ray acts only after this."""
         self.lease.check()
-        if not self.publisher.snapshots:
+        if not self.publisher.has_snapshot:
             self.ray.raw.checkpoint(force=True, wait=True)
             self._memory_is_stale = True
         if self._memory_is_stale:
@@ -124,16 +123,13 @@ class Run:
         self.commit()
 
     def on_retry(self, trial: Trial) -> None:
-        error = self._failures.pop(trial.trial_id)
+        error = self._failures.pop(trial.trial_id, None)
         what = telling.describe_failure(error)
         self.ledger.record("recovered", trial=trial.trial_id, message=f"{what}; it is tried again")
         if trial.max_failures < 0 and not telling.is_death(error):  # it would be retried for ever
             self.guard.setback(trial.trial_id, what)
 
     def on_step_end(self) -> None:
-        if self._snapshots != self.publisher.snapshots:
-            self._snapshots = self.publisher.snapshots
-            self.teacher.unsnapshotted.clear()
         self.reconcile()
         if self._fatal:
             raise self._fatal
@@ -239,8 +235,7 @@ class Run:
     def _record_end(self, trial: Trial) -> None:
         trial_id, ledger = trial.trial_id, self.ledger
         if trial.status == Trial.ERROR:
-            error = self._failures.pop(trial_id, None)
-            ledger.end(trial_id, "failed", telling.describe_failure(error) if error else "see its error.txt")
+            ledger.end(trial_id, "failed", telling.describe_failure(self._failures.pop(trial_id, None)))
         elif self.proxy.halted and ledger.action(trial_id) is not Action.STOP:
             if not self.ray.failed_fast:
                 ledger.end(trial_id, "stopped", "the whole search was stopped")

@@ -25,11 +25,13 @@ def _verb(outcome: str) -> str:
     return "was quarantined" if outcome == "quarantined" else outcome
 
 
-def is_death(error: Exception) -> bool:
+def is_death(error: Exception | None) -> bool:
     return isinstance(error, RayActorError) and not error.actor_init_failed
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: Exception | None) -> str:
+    if error is None:
+        return "see its error.txt"
     if is_death(error):
         return "its worker died"
     cause = getattr(error, "cause", None)

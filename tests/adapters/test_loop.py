@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from tests.cluster.trainables import damage
+from tune_resume import CannotResume, Loop, UnsavableState
+
+
+@pytest.mark.parametrize("value", [3, 0.5, "text", None, np.float32(1)])
+def test_a_plain_value_is_refused_with_a_pointer_to_state(tmp_path, value):
+    with pytest.raises(UnsavableState, match=r"loop\.state\['best'\]"):
+        Loop(tmp_path, best=value)
+
+
+def test_misuse_that_would_lose_state_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="needs a folder"):
+        Loop()
+    with pytest.raises(CannotResume, match="before the restore"):
+        Loop(tmp_path).report({})
+    (loop := Loop(tmp_path)).restore()
+    with pytest.raises(UnsavableState, match="comes after the restore"):
+        loop.track(late=[])
+
+
+def test_a_step_that_raises_or_breaks_is_not_saved(tmp_path):
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        for step in Loop(tmp_path, seen=seen).steps(5):
+            seen.append(step)
+            seen.append(1 / (step - 2))
+    seen = []
+    assert next(Loop(tmp_path, seen=seen).steps(5)) == 2
+    assert seen == [0, -0.5, 1, -1]
+
+
+def test_a_framework_gets_its_newest_intact_folder_back(tmp_path):
+    (own := tmp_path / "own").mkdir()
+    loop = Loop(tmp_path / "run")
+    assert loop.restore() is None
+    for epoch in "12":
+        (own / "model").write_text(epoch * 100_000)
+        loop.report({}, folder=own)
+    damage(tmp_path / "run/checkpoint_000001", "flip")
+    folder = (loop := Loop(tmp_path / "run")).restore()
+    assert [(path.name, path.read_text()[0]) for path in folder.iterdir()] == [("model", "1")]
+    assert loop.iteration == 1
+
+
+def test_initialize_from_applies_only_when_there_is_nothing_to_resume(tmp_path):
+    def run(folder, steps, start=None):
+        loop = Loop(tmp_path / folder, weights=(weights := np.zeros(3000)))
+        if start:
+            loop.initialize_from(start)
+        for _ in loop.steps(steps):
+            weights += 1
+        return weights[0]
+
+    start = tmp_path / "old/checkpoint_000001"
+    assert [run("old", 2), run("new", 1, start), run("new", 1, tmp_path / "gone")] == [2, 3, 3]
+    damage(tmp_path / "new/checkpoint_000000", "cut")
+    assert run("new", 1, start) == 3

@@ -1,0 +1,46 @@
+"""`SafeScheduler` around Ray's own schedulers."""
+
+import signal
+from itertools import pairwise
+
+import pytest
+
+KILLED = -signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "end_at"),
+    [("asha", {0: 9, 1: 1, 2: 1, 3: 1}), ("median", {0: 9, 1: 9, 2: 2, 3: 2})],
+)
+def test_the_scheduler_remembers_the_trials_before_a_restart(study, scheduler, end_at):
+    # One at a time, so that the outcome is fixed. With no memory, the trial after the kill would run to 9.
+    faults = [{"q": 0, "iteration": 5, "die": True}, {"q": 2, "iteration": 1, "driver": "SIGKILL"}]
+    done = study(scheduler=scheduler, qs=[0, 1, 2, 3], faults=faults, searcher="listed", limiter=1, every=3)
+    done.run(KILLED, stop={"training_iteration": 9}).resume()
+    done.assert_ends_right(end_at, redone=[(0, 4), (0, 5), (2, 1)])
+
+
+@pytest.mark.parametrize("synch", [True, pytest.param(False, marks=pytest.mark.soak)])
+def test_under_pbt_a_crash_undoes_no_exploit_and_mutations_take_effect(study, synch):
+    faults = [{"q": 0, "iteration": 5, "die": True}, {"q": 0, "iteration": 7, "driver": "SIGKILL"}]
+    done = study(
+        scheduler="pbt", scheduler_arguments={"synch": synch}, trainable="Climber", qs=[0, 4], every=1
+    )
+    done.run(
+        KILLED, faults=faults, stop={"training_iteration": 12}, step_s=0.1
+    ).resume().assert_faults_fired()
+    assert done.facts("lineage") and not done.facts("restart")
+    assert {trial["iteration"] for trial in done.ending["trials"]} == {12}
+    exploits = 0
+    for trial in done.ending["trials"]:
+        rows = [row for row in done.rows(trial) if not row["redelivered"]]
+        assert [row["rate"] for row in rows] == [row["config"]["rate"] for row in rows]
+        for before, after in pairwise(rows):
+            exploits += bool(after["restored_from"])
+            if after["rate"] == before["rate"]:
+                assert after["loss"] == pytest.approx(before["loss"] - after["rate"])
+        rates = [row["rate"] for row in rows]
+        changes = [after for before, after in pairwise(rates) if after != before]
+        assert rates[0] not in changes, "it went back to its first configuration"
+    assert exploits
+    assert done.audit()[0] == 0
