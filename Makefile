@@ -1,0 +1,71 @@
+# Each target sets up what it needs. `make test PYTHON=python3.12` picks the interpreter for a new .venv.
+PYTHON ?= python3
+BIN = .venv/bin
+LOCAL = $(BIN)/python examples/local_ray.py
+# Pinned so that the figures can be repeated. The package itself takes any torch, or none.
+TORCH = torch==2.13.0
+SEAWEED = .tools/seaweedfs/bin/weed
+
+.PHONY: test demo lint soak bench compat compat-short install-check docs-check
+
+test: .venv/dev
+	$(BIN)/pytest -q
+
+demo: .venv/demo
+	$(LOCAL) $(BIN)/python examples/demo.py
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs-check: .venv/dev
+	$(BIN)/pytest -q -m docs
+
+soak: .venv/dev $(SEAWEED)
+	$(BIN)/pytest -q -m soak -rP
+
+bench: .venv/bench
+	$(LOCAL) $(BIN)/python -m benchmarks.run_all
+
+# The fault tests on the oldest and the newest Ray, then checkpoints written under each opened under the other.
+FAULT_TESTS = tests/cluster tests/adapters tests/compat
+compat: .venv-oldest/ready .venv-newest/ready
+	.venv-oldest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
+	.venv-newest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
+	$(LOCAL) .venv-oldest/bin/python -m tests.compat.exchange .venv-newest/bin/python
+
+compat-short:
+	$(MAKE) compat ONLY="-k 'not on_ray or being_reused or killed_early or with_loop or pbt'"
+
+install-check: .venv/dev
+	$(LOCAL) $(BIN)/python -m tests.compat.install $(TORCH)
+
+.venv/demo: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH) -e '.[demo]'
+	touch $@
+
+.venv/dev: .venv/demo
+	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	touch $@
+
+.venv/bench: .venv/dev
+	$(BIN)/pip install -q $(TORCH) matplotlib transformers
+	touch $@
+
+OLDEST_PYTHON ?= $(PYTHON)
+NEWEST_PYTHON ?= $(PYTHON)
+.venv-oldest/ready: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q 'ray[tune]==2.44.0' pytest pytest-timeout 'moto[server]' -e .
+	touch $@
+
+.venv-newest/ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --upgrade 'ray[tune]' pytest pytest-timeout 'moto[server]' -e .
+	touch $@
+
+$(SEAWEED):
+	micromamba create -y -q -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs
