@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from io import BufferedIOBase
+from io import SEEK_END, BufferedIOBase
 from typing import Any
 
 from tune_resume.checkpoint.verify import Verified
@@ -78,16 +78,24 @@ class StateFiles:
         with self.open(name) as file:
             return file.read()
 
-    def span(self, array: str) -> tuple[int, int]:
-        """Where an array's bytes start in its file, and how many they are."""
-        name = self.file_of[array]
+    def _header(self, name: str) -> tuple[int, dict[str, Any]]:
         if name not in self._headers:
             with self.open(name) as file:
                 length = int.from_bytes(file.read(8), "little")
+                if length > file.seek(0, SEEK_END):
+                    raise CheckpointDamaged(f"{OWN}/{name} is not a safetensors file")
+                file.seek(8)
                 self._headers[name] = 8 + length, json.loads(file.read(length))
-        base, header = self._headers[name]
-        start, end = header[array if array in header else SHARED_KEY]["data_offsets"]
-        return base + start, end - start
+        return self._headers[name]
+
+    def entry(self, array: str) -> dict[str, Any]:
+        header = self._header(self.file_of[array])[1]
+        return dict(header[array if array in header else SHARED_KEY])
+
+    def span(self, array: str) -> tuple[int, int]:
+        """Where an array's bytes start in its file, and how many they are."""
+        start, end = self.entry(array)["data_offsets"]
+        return self._header(self.file_of[array])[0] + start, end - start
 
     def read_into(self, array: str, memory: Any, skip: int = 0) -> None:
         """Fill a flat buffer of bytes, from `skip` bytes into the array."""

@@ -107,11 +107,10 @@ class Builder:
         self._slots[number] = slots
         for value in slots.values():
             inner = self._holder(value["row"]) if type(value) is dict and "row" in value else target(value)
-            if inner is not None:
+            if (inner := value.filled_from if isinstance(value, Live) else inner) is not None:
                 yield inner
         if "view" in node:
             yield node["view"]["of"]
-        yield from node.get("after", ())
 
     def _stays(self, number: int) -> bool:
         """Whether the live object is left just as it is."""
@@ -144,6 +143,9 @@ class Builder:
         for anchor, misfit in self._pairing.misfits.items():
             if anchor not in restored and not self._pairing.allows(self._files.setup[anchor]["path"]):
                 self.problem(f"reshaped: {misfit}")
+
+    def differs(self, path: str, how: str, description: str) -> None:
+        self._pairing.differs(path, how, description)
 
     def problem(self, text: str) -> None:
         self.problems.append(text)
@@ -285,6 +287,7 @@ class Builder:
             parts = _OnDemand(node["parts"], self._value)
             read = lambda index, memory: self.read(number, index, memory)  # noqa: E731
             unpacker = rows.Unpacker(self._rows, node["first_row"], parts, self.found, read, self._row)
+            unpacker.make_rows(node["columns"])
             self._columns[number] = [unpacker.column(column) for column in node["columns"]]
         return self._columns.get(number, [])
 

@@ -69,14 +69,14 @@ def read_generators() -> dict[str, Any]:
         state["torch"] = torch.get_rng_state()
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()
-    if keras := sys.modules.get("keras"):
-        generator = _keras_globals().get_global_attribute(_KERAS_GENERATOR)
-        state["keras"] = generator and np.array(keras.ops.convert_to_numpy(generator.state.value))
+    if "keras" in sys.modules:
+        if generator := _keras_globals().get_global_attribute(_KERAS_GENERATOR):
+            state["keras"] = np.array(generator.state.numpy())
     return state
 
 
 def write_generators(state: dict[str, Any]) -> None:
-    if state.get("keras") is not None:
+    if "keras" in state:
         import keras
 
         generator = keras.random.SeedGenerator(0)

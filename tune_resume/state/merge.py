@@ -5,13 +5,14 @@ Three graphs meet here: what setup built then, what training made of it, and wha
 
 import re
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from tune_resume.checkpoint.state_files import ROOTS, Node, join, target
 from tune_resume.state import values
 from tune_resume.state.kinds.base import ABSENT
 from tune_resume.state.kinds.containers import KEY
-from tune_resume.state.pairing import Pairing
+from tune_resume.state.pairing import Pairing, unwrapped
 
 _PATH_OR_DEVICE = re.compile(r"(/|[A-Za-z]:[\\/]|\w+://).*|(cpu|cuda|mps|xpu)(:\d+)?", re.DOTALL)
 _SEQUENCES = ("list", "tuple", "deque", "set", "frozenset")
@@ -22,6 +23,7 @@ class Live:
     """A value in the form of the live graph, where `[n]` is one of its nodes."""
 
     value: Any
+    filled_from: int | None = None  # a saved node that goes into something inside it
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -134,11 +136,14 @@ class Merge:
                     kind in ("module", "wrapper", "tensor")
                     and label in (".training", ".requires_grad", ".grad")
                 )
-                or (kind == "module" and label[0] == ":")  # hooks
+                or (kind in ("module", "keras") and label[0] == ":")  # hooks, and how it was compiled
+                or (kind == "keras" and label == ".optimizer" and (self.adapting or target(new) is None))
                 or (untouched and settings and (inner is None or (new is ABSENT and kind == "module")))
                 or (stateless and number != ROOTS and (new is not ABSENT or (untouched and kind == "module")))
             ):
                 slots[label] = ABSENT if new is ABSENT else Live(new)
+            elif inner is not None and self._is_wrapped(inner, new):
+                slots[label] = Live(new, unwrapped(self._saved, inner))
             else:
                 slots[label] = value
         if number == ROOTS or kind not in (*_SEQUENCES, "dict", "OrderedDict", "defaultdict"):
@@ -146,6 +151,11 @@ class Merge:
                 label: Live(value) for label, value in now.items() if label not in saved and label != ".grad"
             }
         return {label: value for label, value in slots.items() if value is not ABSENT}
+
+    def _is_wrapped(self, number: int, new: Any) -> bool:
+        if (partner := target(new)) is None or unwrapped(self._saved, number) not in self._pairing.pairs:
+            return False
+        return unwrapped(self._saved, number) != number or unwrapped(self._now, partner) != partner
 
     def _lost_its_key(self, node: Node, label: str) -> bool:
         """As Adam's moments have, when their parameter was allowed to be missing."""
@@ -165,26 +175,20 @@ class Merge:
         return _same(value, old)
 
     def _is_rate(self, node: Node, label: str) -> bool:
-        return self.adapting and label == ".lr" and ".params" in node["parts"]
+        return self.adapting and (label == ":lr" or (label == ".lr" and ".params" in node["parts"]))
 
     def _rate_factor(self, node: Node, label: str, old: Any, new: Any) -> float | None:
         """A scheduled learning rate goes on from the same point of the schedule, scaled to the new start."""
         if not self._is_rate(node, label):
             return None
-        partner = self._pairing.pairs[node["origin"]]
-        old = values.decode(
-            self._then[node["origin"]]["parts"].get(".initial_lr", old)
-        )  # a warm-up starts at 0
-        new = values.decode(self._now[partner]["parts"].get(".initial_lr", new))
-        numbers = all(isinstance(n, (int, float)) for n in (old, new, values.decode(node["parts"][label])))
-        return new / old if numbers and old else None
+        then, now = self._then[node["origin"]], self._now[self._pairing.pairs[node["origin"]]]
+        # A warm-up starts at 0, so the scheduler's base rate says more.
+        old, new = then["parts"].get(".initial_lr", old), now["parts"].get(".initial_lr", new)
+        old, new, saved = map(values.decode, (old, new, node["parts"][label]))
+        return new / old if all(isinstance(n, Real) for n in (old, new, saved)) and old else None
 
 
 def _show(value: Any) -> str:
-    return (
-        "an object"
-        if target(value) is not None
-        else "nothing"
-        if value is ABSENT
-        else repr(values.decode(value))
-    )
+    if value is ABSENT or target(value) is not None:
+        return "nothing" if value is ABSENT else "an object"
+    return repr(values.decode(value))

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tune_resume.checkpoint.state_files import ROOTS, Node, describe, join, target
+from tune_resume.state import values
 from tune_resume.state.kinds.base import ABSENT
 from tune_resume.state.walk import MODELS
 
 _STATELESS = frozenset({"left_out", "owner", "lock", "logger", "named", "method"})
-_WEIGHTY = frozenset({"tensor", "array", "keras_variable", "actor"})
+_WEIGHTY = frozenset({"tensor", "array", "actor"})
+_MEANING = {"missing": "the code has it, the checkpoint does not", "unexpected": "only the checkpoint has it"}
 _CONTAINERS = frozenset({"dict", "OrderedDict", "defaultdict", "list", "tuple", "deque", "set", "frozenset"})
 _DICTS = frozenset({"dict", "OrderedDict", "defaultdict"})
 
@@ -41,8 +43,9 @@ class Pairing:
         self._odd: list[tuple[str, int, Any, Any]] = []
         self._visited: set[str] = set()
         self._queue = deque([(ROOTS, ROOTS, "")])
-        while self._queue:
-            self._compare(*self._queue.popleft())
+        self._models: deque[tuple[int, int, str]] = deque()  # go first, as in the walk
+        while waiting := self._models or self._queue:
+            self._compare(*waiting.popleft())
         self._reported: tuple[set[int], set[int]] = (set(self.pairs), set(self._taken))
         for slot in self._odd:
             self._explain(*slot)
@@ -69,15 +72,15 @@ class Pairing:
                 self._visited.add(slot)
             if self._skips(slot):
                 self.skipped.add((old, label))
-            elif not self._pair(a := before.get(label, ABSENT), b := now.get(label, ABSENT), slot):
+            elif not self._pair(a := before.get(label, ABSENT), b := now.get(label, ABSENT), slot, old):
                 self._odd.append((slot, old, a, b))
 
-    def _pair(self, a: Any, b: Any, path: str) -> bool:
+    def _pair(self, a: Any, b: Any, path: str, parent: int) -> bool:
         old, new = target(a), target(b)
         if old is None or new is None:
             return old is new and a is not ABSENT and b is not ABSENT
         if self._filling:
-            old, new = _unwrapped(self._stored, old), _unwrapped(self._live, new)
+            old, new = unwrapped(self._stored, old), unwrapped(self._live, new)
         if old in self.pairs or new in self._taken:
             return self.pairs.get(old) == new
         before, now = self._stored[old], self._live[new]
@@ -85,14 +88,14 @@ class Pairing:
             return False
         if before["kind"] == "named" and before["name"] != now["name"]:
             return False
-        if "in_model" in before and "in_model" in now and path not in (before["path"], now["path"]):
+        if "in_model" in before and "in_model" in now and self._stored[parent]["kind"] not in MODELS:
             return False  # two weights that only an optimizer's list brings together
         self.pairs[old] = new
         self._taken.add(new)
         if misfit := self._misfit(before, now):
             self.misfits[old] = f"{path} is {misfit}"
         if before["kind"] in MODELS:
-            self._queue.appendleft((old, new, path))
+            self._models.append((old, new, path))
         elif not misfit:
             self._queue.append((old, new, path))
         return True
@@ -107,43 +110,38 @@ class Pairing:
             fits = by_contents or _short_class(before) == _short_class(now)
         return None if fits else f"{describe(before)} in the checkpoint, {describe(now)} now"
 
+    def differs(self, path: str, how: str, description: str) -> None:
+        if not self.allows(path):
+            self.problems.append(f"{how}: {path} ({description}): {_MEANING[how]}")
+
     def _explain(self, path: str, parent: int, a: Any, b: Any) -> None:
         """A slot that only one side has, or in which they hold different kinds of thing."""
         lost, gained = list(self._unpaired(0, a)), list(self._unpaired(1, b))
+        parent_kind = self._stored[parent]["kind"]
         if self._filling and parent != ROOTS:
-            # The saved state also has what training made, and a container is simply refilled.
-            parent_kind = self._stored[parent]["kind"]
-            empty = not self._live[self.pairs[parent]]["parts"]
-            loose = parent_kind not in MODELS
-            lost = [n for n in lost if "origin" in n and not empty and ("in_model" in n or not loose)]
-            gained = [n for n in gained if "in_model" in n and not path.endswith(".grad")]
-            if parent_kind == "keras":  # it may not be built yet
-                lost = gained = []
-        lines = [(n["path"], "unexpected", describe(n)) for n in lost]
-        lines += [(n["path"], "missing", describe(n)) for n in gained]
-        if not lines and parent == ROOTS and (a is ABSENT or b is ABSENT):
-            graph, value = (self._live, b) if a is ABSENT else (self._stored, a)
-            node = graph[number] if (number := target(value)) is not None else None
-            if self._filling or node is None or node["kind"] not in _STATELESS | {"dataset"}:
-                lines = [
-                    (
-                        path,
-                        "missing" if a is ABSENT else "unexpected",
-                        describe(node) if node else repr(value),
-                    )
-                ]
-        elif not lines and not self._filling and a is ABSENT and self._stored[parent]["kind"] == "object":
+            # The saved state also has what training made, a container is simply refilled, and a
+            # Keras object may not be built yet.
+            exact = self._live[self.pairs[parent]]["parts"] and not parent_kind.startswith("keras")
+            lost = [node for node in lost if exact and "origin" in node and "in_model" in node]
+            gained = [node for node in gained if exact and "in_model" in node]
+        lines = [(node["path"], "unexpected", describe(node)) for node in lost]
+        lines += [(node["path"], "missing", describe(node)) for node in gained]
+        if not lines and parent == ROOTS:
+            lines = self._explain_root(path, a, b)
+        elif not lines and not self._filling and a is ABSENT and parent_kind == "object":
             self.notes.append(f"{path} is new since the checkpoint, and stays as setup made it.")
-        if lines and self.allows(path):
-            return
-        for own_path, problem, description in lines:
-            if not self.allows(own_path):
-                where = (
-                    "the code has it, the checkpoint does not"
-                    if problem == "missing"
-                    else "only the checkpoint has it"
-                )
-                self.problems.append(f"{problem}: {own_path} ({description}): {where}")
+        if lines and not self.allows(path):
+            for line in lines:
+                self.differs(*line)
+
+    def _explain_root(self, path: str, a: Any, b: Any) -> list[tuple[str, str, str]]:
+        if a is not ABSENT and b is not ABSENT:
+            return []
+        how, graph, value = ("missing", self._live, b) if a is ABSENT else ("unexpected", self._stored, a)
+        if (number := target(value)) is None:
+            return [(path, how, repr(values.decode(value)))]
+        harmless = graph[number]["kind"] in _STATELESS | {"dataset"} and not self._filling
+        return [] if harmless else [(path, how, describe(graph[number]))]
 
     def _unpaired(self, side: int, value: Any) -> Iterator[Node]:
         """The arrays and actors under a value that have no partner and were not listed before."""
@@ -164,8 +162,8 @@ def _short_class(node: Node) -> str:
     return str(node.get("class", "")).rpartition(":")[2].rpartition(".")[2]
 
 
-def _unwrapped(graph: list[Node], number: int) -> int:
+def unwrapped(graph: list[Node], number: int) -> int:
     """The model inside `DataParallel` or `torch.compile`."""
     parts = graph[number]["parts"]
     inner = target(parts.get("._orig_mod", parts.get(".module")))
-    return _unwrapped(graph, inner) if graph[number]["kind"] == "wrapper" and inner is not None else number
+    return unwrapped(graph, inner) if graph[number]["kind"] == "wrapper" and inner is not None else number

@@ -6,6 +6,7 @@ Mutable items are numbered as they are met. One that is met again is stored as t
 
 from __future__ import annotations
 
+import json
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -51,8 +52,8 @@ class Packer:
         self.rows, self._alive, self._parts, self._arrays = {}, [], {}, []
 
     def suits(self, obj: Any, kind: Container) -> bool:
-        """Not for a model's list of parameters, say, whose items have nodes already."""
-        return is_long(obj, kind) and not self._walk.is_known(next(kind.base.__iter__(obj)))
+        """Not for an optimizer's parameters or their moments, which are matched one by one."""
+        return is_long(obj, kind) and type(next(kind.base.__iter__(obj))).__name__ != "Parameter"
 
     def pack(self, number: int, kind: Container) -> tuple[Parts, list[Array]]:
         node, obj = self._walk.nodes[number], self._walk.objects[number]
@@ -98,9 +99,9 @@ class Packer:
             return "numpy_scalars", item.dtype
         if id(item) in met or id(item) in self.rows:
             return ("again",)
-        if self._walk.is_known(item) or depth > DEEPEST:
-            return ("parts",)
         kind = kind_of(cls)
+        if depth > DEEPEST or (kind.name != "tuple" and self._walk.is_known(item)):
+            return ("parts",)
         if kind.name == "tuple" and len(item) <= WIDEST_RECORD and not getattr(item, "__dict__", None):
             return "tuples", cls, len(item)
         form = self._mutable_form(item, kind)
@@ -150,7 +151,8 @@ class Packer:
         if name == "none":
             return {"form": name, "count": len(items)}
         if name == "values" or form == ("scalars", str):
-            return {"form": "values", "values": list(map(values.encode, items))}
+            text = json.dumps(list(map(values.encode, items)) if name == "values" else items)
+            return {"form": "values", **self._store(np.frombuffer(text.encode(), np.uint8))}
         if name == "scalars":
             return {"form": name, **self._store(np.array(items, _NUMBERS[form[1]]))}
         if name == "again":
@@ -196,13 +198,31 @@ class Unpacker:
     ) -> None:
         self._rows, self._next, self._parts, self._classes = rows, first_row, parts, classes
         self._read, self._row = read, row
+        self._made: dict[int, list[Any]] = {}  # by id of the column
+
+    def make_rows(self, columns: list[Column]) -> None:
+        """Comes first, since a column may refer to the rows of a later one."""
+        for column in columns:
+            items = []
+            if column["form"] == "arrays":
+                stacked = self._array(column)
+                items = [stacked[i, ...].copy() for i in range(len(stacked))]
+            elif column["form"] == "tensors":
+                items = [row.clone() for row in self._tensor(column).unbind()]
+            elif column["form"] == "records":
+                kind, cls = kind_named(column["kind"]), self._classes[column["class"]]
+                items = [kind.empty(cls) for _ in range(column["count"])]
+            self._rows.update(enumerate(items, self._next))
+            self._next += len(items)
+            self._made[id(column)] = items
+            self.make_rows(column.get("columns", []))
 
     def column(self, column: Column) -> list[Any]:
         form = column["form"]
         if form == "none":
             return [None] * column["count"]
         if form == "values":
-            return list(map(values.decode, column["values"]))
+            return list(map(values.decode, json.loads(self._array(column).tobytes())))
         if form == "parts":
             return [self._parts.get(label) for label in column["labels"]]
         if form == "scalars":
@@ -211,11 +231,8 @@ class Unpacker:
             return list(self._array(column))
         if form == "again":
             return list(map(self._row, self._array(column).tolist()))
-        if form == "arrays":
-            stacked = self._array(column)
-            return self._numbered([stacked[i, ...].copy() for i in range(len(stacked))])
-        if form == "tensors":
-            return self._numbered([row.clone() for row in self._tensor(column).unbind()])
+        if form in ("arrays", "tensors"):
+            return self._made[id(column)]
         if form == "mixed":
             groups = [iter(self.column(group)) for group in column["columns"]]
             return [next(groups[index]) for index in self._array(column["which"]).tolist()]
@@ -226,14 +243,9 @@ class Unpacker:
             )
             return [tuple.__new__(cls, row) for row in fields]
         kind = kind_named(column["kind"])
-        items = self._numbered([kind.empty(cls) for _ in range(count)])
+        items = self._made[id(column)]
         for item, *row in zip(items, *map(self.column, column["columns"]), strict=True):
             kind.fill(item, dict(zip(column["labels"], row, strict=True)), column)
-        return items
-
-    def _numbered(self, items: list[Any]) -> list[Any]:
-        self._rows.update(enumerate(items, self._next))
-        self._next += len(items)
         return items
 
     def _array(self, stored: Column) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 NOT_PLAIN: Any = object()
 LONGEST_TUPLE = 32
 LONGEST_BYTES = 256
+LONGEST_TEXT = 4096
 
 
 def dtype_to_text(dtype: np.dtype) -> str:
@@ -45,7 +46,7 @@ def torch_dtype(name: str) -> Any:
 def encode(value: Any, depth: int = 0) -> Any:
     """The JSON form, or `NOT_PLAIN`."""
     cls = type(value)
-    if value is None or cls is bool or cls is str:
+    if value is None or cls is bool or (cls is str and len(value) <= LONGEST_TEXT):
         return value
     if cls is int:
         return value if value.bit_length() < 64 else {"int": hex(value)}

@@ -17,8 +17,8 @@ from tune_resume.state.kinds.process import LEFT_OUT, NAMED, OWNER
 from tune_resume.state.remote import Remote
 from tune_resume.state.views import mark_views
 
-MODELS = frozenset({"module", "wrapper", "keras"})
-_NEVER_IN_A_PICKLE = frozenset({"module", "optimizer", "keras", "actor", "left_out", "lock"})
+MODELS = frozenset({"module", "wrapper", "keras", "keras_variable"})
+_NEVER_IN_A_PICKLE = frozenset({"module", "optimizer", "keras", "actor", "lock"})
 
 
 class Walk:
@@ -46,6 +46,7 @@ class Walk:
         self._special: dict[int, Kind] = dict.fromkeys(names.singletons(), NAMED)
         if owner is not None:
             self._special[id(owner)] = OWNER
+        self._models: deque[tuple[int, Kind]] = deque()  # go first, so that a weight is named by its model
         self._queue: deque[tuple[int, Kind]] = deque()
         # Columns and pickles go last, when it is known which of their contents something else holds.
         self._last: deque[tuple[int, Kind]] = deque()
@@ -53,8 +54,8 @@ class Walk:
         self.value(generators, "<generators>")
         if setup:
             self.nodes[0]["origin"] = 0
-        while self._queue or self._last:
-            self._expand(*(self._queue or self._last).popleft())
+        while waiting := self._models or self._queue or self._last:
+            self._expand(*waiting.popleft())
         mark_views(self.nodes, self.arrays)
 
     def value(self, obj: Any, path: str, in_model: bool = False) -> Any:
@@ -80,10 +81,10 @@ class Walk:
         node["kind"] = kind.name
         if kind.has_class:
             node["class"] = class_name(type(obj))
-        if in_model and kind.name in ("tensor", "keras_variable"):
+        if in_model and kind.name in ("tensor", "array"):
             node["in_model"] = True
         if kind.name in MODELS:
-            self._queue.appendleft((number, kind))  # so that a weight is named by its model
+            self._models.append((number, kind))
         elif kind is PICKLE or (number > 1 and isinstance(kind, Container) and rows.is_long(obj, kind)):
             self._last.append((number, kind))
         else:

@@ -31,6 +31,7 @@ _EXACTLY: dict[type, Kind] = {
     np.random.Generator: numerical.GENERATOR,
     np.random.RandomState: numerical.RANDOM_STATE,
     random.Random: numerical.RANDOM,
+    str: objects.TEXT,
     bytes: objects.BYTES,
     bytearray: objects.BYTEARRAY,
     types.MethodType: process.METHOD,
@@ -70,7 +71,8 @@ _BY_NAME = {
     ),
     # Their own `__getstate__` drops state, or refuses.
     **dict.fromkeys(
-        ("torch.GradScaler", "sklearn.BaseEstimator", "gymnasium.EzPickle", "gym.EzPickle"), "object"
+        ("torch.GradScaler", "sklearn.BaseEstimator", "keras.Loss", "gymnasium.EzPickle", "gym.EzPickle"),
+        "object",
     ),
     **dict.fromkeys(
         (
@@ -78,7 +80,7 @@ _BY_NAME = {
             *("tempfile.TemporaryDirectory", "tempfile._TemporaryFileWrapper", "_socket.socket"),
             *("subprocess.Popen", "multiprocessing.Pool", "_csv.writer", "csv.DictWriter", "psutil.Process"),
             *("torch.SummaryWriter", "tensorboardX.SummaryWriter", "tqdm.tqdm", "wandb.Run"),
-            *("torch.Stream", "torch.Event", "torch.ProcessGroup", "lightning.Trainer"),
+            *("torch.Stream", "torch.Event", "torch.ProcessGroup", "keras.Tracker", "lightning.Trainer"),
             *("pytorch_lightning.Trainer", "datasets.Dataset", "datasets.DatasetDict"),
             *("datasets.IterableDataset", "ray.Dataset", "tensorflow.DatasetV2"),
         ),

@@ -67,9 +67,13 @@ class Container(Kind):
 class Set(Container):
     def columns(self, obj: Any) -> Columns:
         # The order of strings in a set differs from process to process.
-        items = list(self.base.__iter__(obj))
-        texts = [item for item in items if type(item) is str or type(item) is tuple]
-        return [sorted(texts, key=repr) + [item for item in items if type(item) not in (str, tuple)]]
+        return [sorted(self.base.__iter__(obj), key=_text)]
+
+
+def _text(item: Any) -> str:
+    if isinstance(item, frozenset):
+        return repr(sorted(map(_text, item)))
+    return "" if values.encode(item) is values.NOT_PLAIN else repr(item)
 
 
 class Dict(Container):

@@ -97,7 +97,7 @@ class BitGenerator(Kind):
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         if parts[":seed"]:  # `spawn` draws on it
-            np.random.BitGenerator.__init__(obj, np.random.SeedSequence(**parts[":seed"]))
+            type(obj).__init__(obj, np.random.SeedSequence(**parts[":seed"]))
         obj.state = parts[".state"]
 
 

@@ -6,6 +6,7 @@ import copyreg
 import io
 import pickle
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -59,6 +60,9 @@ def overrides(cls: type, *names: str) -> bool:
 
 
 class Object(Kind):
+    def empty(self, cls: Any) -> Any:
+        return SimpleNamespace() if cls is SimpleNamespace else object.__new__(cls)
+
     def parts(self, obj: Any) -> Parts:
         return dotted(attributes(obj))
 
@@ -139,6 +143,19 @@ class Bytes(Kind):
         return live
 
 
+class Text(Kind):
+    """A string long enough to be an input."""
+
+    has_class = False
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        return {}, [np.frombuffer(obj.encode(errors="surrogatepass"), np.uint8)]
+
+    def create(self, live: Any, number: int, builder: Builder) -> Any:
+        return str(builder.read(number).data, errors="surrogatepass")
+
+
+TEXT = Text("str")
 OBJECT = Object("object")
 GETSTATE = OwnState("getstate", "__getstate__", "__setstate__")
 STATE_DICT = StateDict("state_dict", "state_dict", "load_state_dict")

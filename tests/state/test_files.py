@@ -1,0 +1,152 @@
+"""What gets written: shared, left out, detached, and how it grows."""
+
+import gc
+import random
+import shutil
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tune_resume import CheckpointDamaged
+from tune_resume.checkpoint.contents import list_contents
+from tune_resume.checkpoint.manifest import read_manifest
+from tune_resume.state.generators import seed_everything
+
+
+def with_inputs():
+    return {"data": np.random.rand(100_000), "frozen": nn.Linear(300, 300), "w": np.zeros(100_000)}
+
+
+def files(checkpoint, pattern="setup-*"):
+    return sorted(Path(checkpoint.path, "tune_resume").glob(pattern))
+
+
+def flip_a_byte(path):
+    with path.open("r+b") as file:
+        file.seek(1000)
+        byte = file.read(1)[0]
+        file.seek(1000)
+        file.write(bytes([byte ^ 1]))
+
+
+def test_only_unchanged_arrays_are_shared_and_each_checkpoint_stands_alone(trial, tmp_path):
+    first, second = trial(with_inputs), trial(with_inputs)
+    first["w"][0], second["w"][0] = 1, 2
+    a, b = first.save(), second.save()
+    assert len(files(a)) == 2 and [f.stat().st_ino for f in files(a)] == [f.stat().st_ino for f in files(b)]
+    second["frozen"].weight.data[0, 0] += 1  # which torch's version counter does not see
+    c = second.save()
+    assert len(files(c)) == 1
+    for gone in (a.path, b.path, tmp_path / "pool"):
+        shutil.rmtree(gone)
+    (third := trial(with_inputs)).restore(c)
+    assert third["w"][0] == 2 and torch.equal(third["frozen"].weight, second["frozen"].weight)
+
+
+def test_damage_to_what_setup_rebuilds_costs_nothing_and_does_not_spread(trial):
+    first = trial(with_inputs)
+    first["w"][0] = 1
+    saved = first.save()
+    good = list_contents(saved)
+    for file in files(saved):
+        flip_a_byte(file)
+    notes = (second := trial(with_inputs)).restore(saved)
+    assert len(notes) == 2 and all("setup rebuilt it" in note for note in notes)
+    assert list_contents(second.save()) == good
+
+
+def test_damage_to_what_setup_builds_differently_is_damage(trial):
+    def setup():
+        return {"data": np.random.default_rng().random(100_000)}
+
+    saved = trial(setup).save()
+    flip_a_byte(*files(saved))
+    with pytest.raises(CheckpointDamaged, match="setup-"):
+        trial(setup).restore(saved)
+
+
+def test_datasets_and_used_gradients_are_left_out(trial):
+    def setup():
+        model = nn.Linear(100, 100)
+        data = torch.utils.data.TensorDataset(torch.rand(9000, 100))
+        return {"model": model, "opt": torch.optim.SGD(model.parameters()), "data": data}
+
+    run = trial(setup)
+    run["model"](run["data"][0][0]).sum().backward()
+    assert "model.weight.grad" in list_contents(run.save())
+    run["opt"].step()
+    saved = run.save()
+    assert "model.weight.grad" not in list_contents(saved)
+    assert len(read_manifest(saved).files) == 2
+    assert sum(entry.size for entry in read_manifest(saved).files.values()) < 70_000
+
+
+def test_a_detached_capture_is_not_changed_by_training_and_reuses_its_buffers(trial):
+    def setup():
+        return {"t": torch.zeros(4, 4).T, "a": np.zeros(3), "log": []}
+
+    run, buffers = trial(setup), []
+    for step in (1, 2):
+        capture = run.capture(detached=True)
+        buffers.append({id(array) for arrays in capture.arrays.values() for array in arrays})
+        run["t"].add_(1), run["a"].fill(step), run["log"].append(step)
+        (other := trial(setup)).restore(run.save(capture))
+        assert (other["t"][0, 1], other["a"][0], len(other["log"])) == (step - 1,) * 3
+    assert buffers[0] == buffers[1]
+
+
+def test_saving_changes_neither_the_generators_nor_the_tensors(trial):
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    run = trial(lambda: {"t": torch.zeros(2)})
+    expected = draws()
+    seed_everything(0)
+    run.save(capture := run.capture())
+    assert draws() == expected
+    capture.restore_generators()
+    assert draws() == expected
+    assert run["t"].resize_(999).shape == (999,)
+
+
+def test_a_model_that_training_replaced_is_let_go(trial):
+    run = trial(lambda: {"model": nn.Linear(2, 2)})
+    old = weakref.ref(run["model"].weight)
+    run.roots["model"] = nn.Linear(2, 2)
+    run.save()
+    gc.collect()
+    assert old() is None
+
+
+def test_restoring_into_a_trial_that_has_trained_on_undoes_that(trial):
+    run = trial(lambda: {"w": np.zeros(2), "log": [], "model": nn.Linear(2, 2)})
+    run["w"][0] = 1
+    saved = run.save()
+    run.roots.update(w=np.ones(5), late=1, model=nn.Linear(2, 2))
+    run["log"].append(1)
+    run.save()
+    run.restore(saved)
+    assert list_contents(run.save()) == list_contents(saved)
+
+
+@pytest.mark.parametrize("count", [20_000, pytest.param(1_000_000, marks=pytest.mark.soak)])
+def test_a_replay_buffer_becomes_a_few_arrays(trial, count):
+    first, second = (trial(lambda: {"buffer": []}) for _ in range(2))
+    states = [np.full(4, i, np.float32) for i in range(count + 1)]
+    first["buffer"].extend((states[i], i % 3, i / 7, states[i + 1], i % 9 == 0) for i in range(count))
+    saved = first.save()
+    assert files(saved, "state.json")[0].stat().st_size < 5000
+    assert sum(file.stat().st_size for file in files(saved, "arrays-*")) < 45 * count + 20_000
+    second.restore(saved)
+    buffer = second["buffer"]
+    assert [t[1:3] + t[4:] for t in buffer] == [t[1:3] + t[4:] for t in first["buffer"]]
+    assert np.array_equal([t[0] for t in buffer], states[:-1]) and buffer[5][3] is buffer[6][0]
+
+
+def test_the_description_gives_the_size_and_the_largest_attributes(trial):
+    run = trial(lambda: {"small": np.zeros(1024), "big": [np.zeros(2**17), np.zeros(2**17)]})
+    assert run.capture().describe() == "2.0 MiB of arrays; largest: big (2.0 MiB), small (8.0 KiB)"

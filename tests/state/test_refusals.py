@@ -1,0 +1,66 @@
+import sqlite3
+import sys
+import types
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tune_resume import UnsavableState
+
+CASES = {
+    "generator": (lambda: (x for x in range(3)), "live iterator"),
+    "loader's iterator": (lambda: iter(DataLoader(range(4))), "live iterator"),
+    "wrapped iterator": (lambda: enumerate(DataLoader(range(4))), "cannot be saved"),
+    "persistent workers": (
+        lambda: DataLoader(range(4), num_workers=1, persistent_workers=True),
+        "persistent_workers=False",
+    ),
+    "connection": (lambda: sqlite3.connect(":memory:"), "__getstate__"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_cannot_be_saved_is_refused_by_name_with_the_way_out(trial, case):
+    make, advice = CASES[case]
+    run = trial(lambda: {"agent": types.SimpleNamespace(parts={"x": make()}), "fine": 1})
+    for action in (run.state.check, run.state.capture):
+        with pytest.raises(
+            UnsavableState, match=rf"agent\.parts\.x .*{advice}.*'agent\.parts\.x' in not_saved"
+        ):
+            action(run.roots)
+    excused = trial(lambda: {"agent": types.SimpleNamespace(parts={"x": make()})}, not_saved="agent.parts.x")
+    own = excused["agent"].parts["x"]
+    excused.restore(excused.save())
+    assert excused["agent"].parts["x"] is own
+
+
+def test_every_refusal_is_listed_at_once(trial):
+    run = trial(lambda: {"a": (x for x in "a"), "b": [(x for x in "b")]})
+    with pytest.raises(UnsavableState, match=r"(?s)^a is.*\nb\[0\] is"):
+        run.capture()
+
+
+def test_with_a_save_checkpoint_a_refusal_is_one_warning_and_the_rest_is_saved(trial, caplog):
+    first, second = (trial(lambda: {"stream": (x for x in "ab"), "n": 0}, strict=False) for _ in range(2))
+    first.roots["n"], own = 5, second["stream"]
+    first.state.check(first.roots)
+    second.restore(first.save())
+    assert caplog.text.count("stream is a live iterator") == 1
+    assert second.roots == {"stream": own, "n": 5}
+
+
+def test_a_name_added_to_not_saved_later_is_passed_over(trial):
+    first = trial(lambda: {"cache": torch.zeros(2), "n": 0})
+    first["cache"].add_(1)
+    first.roots["n"] = 1
+    second = trial(lambda: {"cache": torch.zeros(3), "n": 0}, not_saved=["cache"])
+    second.restore(first.save())
+    assert (second["cache"].tolist(), second["n"]) == ([0, 0, 0], 1)
+
+
+def test_a_file_that_a_step_opened_is_left_as_setup_had_it(trial):
+    first, second = (trial(lambda: {"log": None}) for _ in range(2))
+    first.roots.update(log=sys.stderr, other=sys.stdout)
+    second.restore(first.save())
+    assert second.roots == {"log": None}

@@ -1,0 +1,216 @@
+"""Keras 3 layers, models, metrics and optimizers. They make their own variables, which are then filled."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from tune_resume.checkpoint.state_files import Node, target
+from tune_resume.state.arrays import Array
+from tune_resume.state.generators import read_generators, write_generators
+from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, class_name
+from tune_resume.storage.sealed import plain
+
+if TYPE_CHECKING:
+    from tune_resume.state.build import Builder
+    from tune_resume.state.walk import Walk
+
+_TRACKED = (keras.Layer, keras.Variable, keras.random.SeedGenerator, keras.KerasTensor)
+_KERAS_OWN = {
+    *("name", "built", "training", "compiled", "loss", "history", "ddp_model", "output_names"),
+    *("stop_training", "stop_evaluating", "stop_predicting"),
+    *("train_function", "test_function", "predict_function"),
+}
+
+
+def _layers(obj: Any) -> list[Any]:
+    """The object and its layers. A `Sequential` gains its input layer only when it is built."""
+    layers = obj._flatten_layers() if isinstance(obj, keras.Layer) else [obj]
+    return [layer for layer in layers if layer is obj or not isinstance(layer, keras.layers.InputLayer)]
+
+
+def _settings(layer: Any) -> dict[str, Any]:
+    """A layer's numbers, its optimizer, and whatever a class of the user's keeps on it."""
+    custom = not type(layer).__module__.startswith("keras.")
+    found = {"trainable": layer.trainable} if isinstance(layer, keras.Layer) else {}
+    for name, value in vars(layer).items():
+        if name[0] != "_" and name not in _KERAS_OWN and not callable(getattr(type(layer), name, None)):
+            own = custom and not any(isinstance(item, _TRACKED) for item in keras.tree.flatten(value))
+            if own or isinstance(value, (int, float, keras.optimizers.Optimizer)):
+                found[name] = value
+    return found
+
+
+class Variable(Kind):
+    has_class = False
+
+    def parts(self, obj: Any) -> Parts:
+        in_torch = keras.backend.backend() == "torch"
+        return {".value": obj.value if in_torch else np.asarray(obj.numpy()), ".trainable": obj.trainable}
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        node.update(name=obj.name, sides=list(obj.shape), element=obj.dtype)
+        return self.parts(obj), []
+
+    def create(self, live: Any, number: int, builder: Builder) -> Any:
+        node = builder.nodes[number]
+        if live is ABSENT:
+            return keras.Variable("zeros", tuple(node["sides"]), node["element"], name=node["name"])
+        return live
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        if parts[".value"] is not obj.value:
+            obj.assign(parts[".value"])
+        if parts[".trainable"] != obj.trainable:
+            obj.trainable = parts[".trainable"]
+
+
+class Holder(Kind):
+    def variables(self, obj: Any) -> list[Any]:
+        return [obj.state] if isinstance(obj, keras.random.SeedGenerator) else obj.variables
+
+    def parts(self, obj: Any) -> Parts:
+        parts = {f".variables[{index}]": variable for index, variable in enumerate(self.variables(obj))}
+        for index, layer in enumerate(_layers(obj)):
+            prefix = f".layers[{index - 1}]." if index else "."
+            parts.update({prefix + name: value for name, value in _settings(layer).items()})
+        return parts
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        parts, layers = self.parts(obj), _layers(obj)
+        if isinstance(obj, keras.Layer):
+            node["builds"] = [plain(layer.get_build_config()) if layer.built else None for layer in layers]
+        if walk.at_setup:
+            return parts, []
+        if getattr(obj, "compiled", False) and (not _is_new_to_data(obj) or "_symbolic_build" in vars(obj)):
+            node["has_seen_data"] = True
+        if getattr(obj, "compiled", False) and id(obj.optimizer) not in walk.origins:
+            parts[":compile"] = {**obj._compile_config.config, "optimizer": obj.optimizer}
+        if "origin" not in node:
+            try:
+                config = keras.saving.serialize_keras_object(obj)
+                node["config"] = json.loads(json.dumps({**config, "compile_config": None}))
+            except (NotImplementedError, TypeError, ValueError) as error:
+                why = str(error).strip().splitlines()[0]
+                raise Refusal(
+                    f"was made after setup, and has no config to make it from ({why}). Give it get_config"
+                ) from None
+            classes = {class_name(type(layer)) for layer in layers}
+            node["custom"] = sorted(name for name in classes if not name.startswith("keras."))
+        return parts, []
+
+    def prepare(self, number: int, builder: Builder) -> None:
+        node = builder.nodes[number]
+        if number in builder.live or self._make(number, builder):
+            self.build(builder.live[number], node, builder)
+            self._adopt(number, builder)
+
+    def _make(self, number: int, builder: Builder) -> bool:
+        node, before = builder.nodes[number], len(builder.problems)
+        builder.needs_trust(number, "is a Keras object that was not given")
+        for name in node.get("custom", ()):
+            builder.find_class(number, name)
+        if "config" not in node:
+            builder.problem(f"unexpected: {node['path']}: only the checkpoint has it")
+        if len(builder.problems) == before:
+            custom = {builder.found[name].__name__: builder.found[name] for name in node["custom"]}
+            builder.live[number] = keras.saving.deserialize_keras_object(node["config"], custom, False)
+        return number in builder.live
+
+    def build(self, obj: Any, node: Node, builder: Builder) -> None:
+        for index, config in enumerate(node.get("builds", ())):
+            layers = _layers(obj)  # a layer may make others when it is built
+            if config and index < len(layers) and not layers[index].built:
+                layers[index].build_from_config(_with_tuples(config))
+
+    def _adopt(self, number: int, builder: Builder) -> None:
+        """Restore into the variables and metrics that the object has made for itself."""
+        node, now = builder.nodes[number], self.parts(builder.live[number])
+        for label in {**node["parts"], **now}:
+            path, inner, live = node["path"] + label, target(node["parts"].get(label)), now.get(label)
+            if isinstance(live, keras.Metric) and inner is not None:
+                builder.live.setdefault(inner, live)
+            elif not label.startswith(".variables["):
+                continue
+            elif inner is None or live is None:
+                builder.differs(path, "missing" if inner is None else "unexpected", "a Keras variable")
+            elif (saved := builder.nodes[inner]["sides"]) != list(live.shape):
+                if inner not in builder.live:  # or the pairing has told of it
+                    builder.problem(f"reshaped: {path} is {saved} in the checkpoint, {list(live.shape)} now")
+            elif builder.live.setdefault(inner, live) is not live:
+                builder.problem(f"unshared: {path} was also another model's. Make both models in setup")
+            elif keras.backend.backend() == "torch":
+                builder.live.setdefault(builder.nodes[inner]["parts"][".value"][0], live.value)
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        # Outermost first, since setting `trainable` also sets it on the layers inside.
+        for index, layer in enumerate(_layers(obj)):
+            prefix = f".layers[{index - 1}]." if index else "."
+            for label, value in parts.items():
+                name = label.removeprefix(prefix)
+                now = getattr(layer, name, ABSENT) if name.isidentifier() else value
+                if not (now is value or (isinstance(value, (int, float)) and now == value)):
+                    setattr(layer, name, value)
+        if ":compile" in parts:
+            obj.compile(**parts[":compile"])
+        if "has_seen_data" in node and getattr(obj, "compiled", False) and _is_new_to_data(obj):
+            _hide_first_look(obj)
+
+
+def _is_new_to_data(model: Any) -> bool:
+    return any(part is not None and not part.built for part in (model._compile_loss, model._compile_metrics))
+
+
+def _hide_first_look(model: Any) -> None:
+    """A model's first `fit` draws one more batch, to build its loss. The saved run was past that."""
+
+    def once(*args: Any, **kwargs: Any) -> None:
+        del vars(model)["_symbolic_build"]
+        generators = read_generators()
+        model._symbolic_build(*args, **kwargs)
+        write_generators(generators)
+
+    vars(model)["_symbolic_build"] = once
+
+
+class Optimizer(Holder):
+    def variables(self, obj: Any) -> list[Any]:
+        return [variable for variable in obj.variables if variable is not obj._learning_rate]
+
+    def parts(self, obj: Any) -> Parts:
+        # As a number, so that a new config can change it.
+        settable = isinstance(obj._learning_rate, keras.Variable)
+        return super().parts(obj) | ({":lr": float(obj._learning_rate.numpy())} if settable else {})
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        parts, _ = super().describe(obj, node, walk)
+        return parts | {f":trains[{i}]": v for i, v in enumerate(obj._trainable_variables)}, []
+
+    def build(self, obj: Any, node: Node, builder: Builder) -> None:
+        trained = [value[0] for label, value in node["parts"].items() if label.startswith(":trains[")]
+        if trained and not obj.built:
+            for number in trained:
+                if number not in builder.live:
+                    builder.live[number] = VARIABLE.create(ABSENT, number, builder)
+            obj.build([builder.live[number] for number in trained])
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        super().fill(obj, parts, node)
+        if ":lr" in parts:
+            obj.learning_rate = parts[":lr"]
+
+
+def _with_tuples(config: Any) -> Any:
+    """Shapes, which JSON has turned into lists."""
+    if isinstance(config, dict):
+        return {key: _with_tuples(value) for key, value in config.items()}
+    if isinstance(config, list):
+        is_shape = all(side is None or isinstance(side, int) for side in config)
+        return tuple(config) if is_shape else [_with_tuples(item) for item in config]
+    return config
+
+
+VARIABLE, HOLDER, OPTIMIZER = Variable("keras_variable"), Holder("keras"), Optimizer("keras_optimizer")
