@@ -28,7 +28,7 @@ def train(config):
     for step in range(1, {RESULTS} + 1):
         tune.report({{"loss": config["lr"] + 1 / step, "accuracy": 1 - 1 / (step + 1)}})
 
-ray.init(num_cpus=1, include_dashboard=False, log_to_driver=False)
+ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
 space = {{"lr": tune.uniform(0, 1), "width": 64, "optimizer": "adam"}}
 tune.run(train, config=space, metric="loss", mode="min", name="one", storage_path=sys.argv[1], verbose=0)
 """

@@ -95,7 +95,7 @@ def until(iteration):
 
 
 def main():
-    ray.init(num_cpus=1, include_dashboard=False, log_to_driver=False)
+    ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
     every = tune.CheckpointConfig
     field = [9, 8, 7, 1, 5, 6]  # the second bracket, which has a pause, takes the last three
     run("healthy", Counter, field, scheduler=halving())

@@ -4,6 +4,8 @@ import json
 import math
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -25,8 +27,8 @@ from tests.audit.folders import (
     save,
     snapshot,
 )
-from tune_resume.audit import logs
 from tune_resume.audit.causes import SEVERITIES, Cause
+from tune_resume.storage import place
 from tune_resume.storage.lease import Lease
 from tune_resume.storage.place import Place
 from tune_resume.storage.sealed import seal
@@ -264,21 +266,24 @@ def test_a_checkpoint_from_before_the_package_is_not_damaged(tmp_path):
     assert found(audit(tmp_path)) == {("checkpoint-damaged", "t")}
 
 
-def test_one_unreadable_file_is_a_finding(finished, monkeypatch):
-    log = finished / f"Train_{SECOND}/result.json"
-    log.chmod(0)
-    if os.access(log, os.R_OK):  # permissions do not bind root
-        read = logs.line_batches
-
-        def refuse(file):
-            if file.path == log.as_posix():
-                raise PermissionError(13, "Permission denied")
-            return read(file)
-
-        monkeypatch.setattr(logs, "line_batches", refuse)
-    report = audit(finished)
-    assert found(report) == {("file-unreadable", SECOND)}
-    assert report["experiments"][0]["best"]["trial_id"] == WINNER
+@pytest.mark.skipif(os.name != "posix", reason="it takes POSIX permissions")
+@pytest.mark.parametrize(
+    "path", [f"Train_{SECOND}", f"Train_{SECOND}/result.json", f"{NEWEST}/weights", SNAPSHOT, "tune_resume"]
+)
+def test_one_unreadable_file_is_a_finding_and_no_damage(finished, monkeypatch, path):
+    monkeypatch.setattr(place, "LOCAL_PATIENCE_S", 0)
+    with tempfile.TemporaryDirectory() as scratch:  # pytest's own folders admit only their owner
+        os.chmod(scratch, 0o755)
+        folder, user = shutil.copytree(finished, Path(scratch, "run")), os.geteuid()
+        assert audit(folder)["findings"] == []
+        (folder / path).chmod(0)
+        os.seteuid(user or 65534)  # permissions do not bind root
+        try:
+            report, plan = audit(folder), run("repair", folder)
+        finally:
+            os.seteuid(user)
+    assert {finding["code"] for finding in report["findings"]} == {"file-unreadable"}
+    assert (plan.code, "Would" in plan.out) == (1, False)
 
 
 def test_causes_are_listed_worst_first_and_documented(request):

@@ -99,3 +99,17 @@ def test_a_plain_scripts_save_is_left_alone_while_it_is_fresh(tmp_path):
     os.utime(writing, (0, 0))
     run("gc", tmp_path, "--apply")
     assert not writing.exists()
+
+
+def test_one_trial_of_an_experiment_is_not_judged_alone(finished):
+    outcome = run("gc", finished / f"Train_{WINNER}", "--apply", "--keep-best", 0)
+    assert "give the folder above" in outcome.out and left(finished)[WINNER] == [0, 1, 2]
+
+
+def test_the_pool_stays_while_a_trial_that_may_use_it_is_out_of_sight(finished, tmp_path):
+    (finished / "tune_resume/pool/0abc").write_text("only the linked trial lists this")
+    (finished / f"Train_{SECOND}").rename(tmp_path / "elsewhere")
+    (finished / f"Train_{SECOND}").symlink_to(tmp_path / "elsewhere")
+    before = contents(tmp_path / "elsewhere")
+    run("gc", finished, "--apply")
+    assert (finished / "tune_resume/pool/0abc").exists() and contents(tmp_path / "elsewhere") == before

@@ -71,6 +71,7 @@ def test_renamed_trial_folders_keep_their_records(finished):
     [
         TABLE,
         TABLE.replace(",", ";"),
+        TABLE.replace(",", ";").replace(".", ","),
         TABLE.replace(",", "\t"),
         TABLE.replace(",", ", "),
         TABLE.upper().replace("AB", "ab"),
@@ -93,7 +94,7 @@ def test_a_table_saved_again_reads_the_same(tmp_path, table):
         (("My results\n" + TABLE).encode(), "log-damaged", "line 1, which must be the header"),
         (TABLE.encode("utf-16"), "log-damaged", "in UTF-8"),
         (TABLE[:-8].encode(), "log-damaged", "line 4 has 2 fields, and the header 4"),
-        (TABLE.replace(",", ";").replace(".", ",").encode(), "metric-nan", "loss is '0,25'"),
+        (TABLE.replace(",", "\t").replace(".", ",").encode(), "metric-nan", "loss is '0,25'"),
     ],
 )
 def test_an_ambiguous_table_gets_its_cause_named(tmp_path, data, code, said):
@@ -232,3 +233,10 @@ def test_hashing_shows_progress_only_on_a_terminal(finished, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     outcome = run("audit", finished, "--json")
     assert "Checking checkpoints" in outcome.err and outcome.out.startswith('{"format": 1')
+
+
+def test_a_folder_of_nothing_but_links_says_so(finished, tmp_path):
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/run").symlink_to(finished)
+    assert "run was passed over" in run("audit", tmp_path / "links").err
+    assert audit(tmp_path / "links/run")["findings"] == []

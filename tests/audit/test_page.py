@@ -49,7 +49,7 @@ def test_curves_rungs_brackets_and_timeline(show, tmp_path):
     rungs = page.locator("#brackets .rungs > div")
     assert [rung.locator("tr.promoted").count() for rung in rungs.all()] == [3, 1, 0]
     assert "the best 3 of 9 go on" in rungs.first.inner_text()
-    assert "dropped: 3 ahead" in rungs.first.inner_text()
+    assert "dropped: 3 already ahead" in rungs.first.inner_text()
     assert page.locator("#timeline .mark.pause").count() > 0
     assert page.locator("#timeline .mark.recovery").get_attribute("title") == "its worker died"
 

@@ -151,3 +151,10 @@ def test_it_says_what_it_cannot_mend(tmp_path, interrupted):
         outcome = run("repair", folder, "--apply")
         assert (outcome.code, "no good copy was kept" in outcome.out) == (1, True)
         assert contents(folder) == before
+
+
+def test_a_finalists_lost_weights_are_still_told_after_a_repair(finished):
+    flip(finished / f"Train_{WINNER}/checkpoint_000002/weights")
+    assert "newest intact one is checkpoint_000001" in run("repair", finished, "--apply").out
+    report = audit(finished)
+    assert found(report) == found(report, "warning") == {("checkpoint-missing", WINNER)}

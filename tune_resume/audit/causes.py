@@ -102,6 +102,10 @@ class Cause(Enum):
         "checkpoint-missing", "warning", "An unfinished trial's newest checkpoint is gone",
         "Resume as usual. The trial runs the steps since its newest intact checkpoint again.",
     )
+    LAST_SET_ASIDE = (
+        "checkpoint-missing", "warning", "A finished trial's last checkpoint was bad, and has been set aside",
+        "Its results stand. For its final weights, bring back a copy or train on from an earlier checkpoint.",
+    )
     REBUILDABLE = (
         "checkpoint-damaged", "warning", "A file that `setup` built is damaged",
         "A resume builds it again in `setup`. To load the checkpoint elsewhere, bring it back from a copy.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from tune_resume.audit.files import Listing, Refused, listing
 from tune_resume.audit.logs import JSON_LOG
 from tune_resume.audit.saves import is_save
 from tune_resume.audit.trial import is_trial
+from tune_resume.errors import StorageUnavailable
 from tune_resume.storage.layout import JOURNAL, OWN
 from tune_resume.storage.place import Place
 
@@ -69,6 +71,11 @@ def discover(address: str) -> Discovery:
     _search(found, root, present, depth=MAX_DEPTH if JSON_LOG in present.files else 0)
     if not found.sites and is_trial(present):
         found.sites.append(Site(root, present, [(root, present)]))
+    if not found.sites and (skipped := [*found.links, *(place for place, _ in found.unreadable)]):
+        raise Refused(
+            f"{address} holds no readable experiment. {skipped[0]} was passed over: it is unreadable, "
+            "or a link that leads outside. If it is an experiment, give it by itself."
+        )
     if not found.sites:
         raise Refused(
             f"{address} holds no Ray Tune experiment: no experiment_state-*.json, and no folder with "
@@ -96,11 +103,17 @@ def _search(found: Discovery, folder: Place, present: Listing, depth: int) -> No
             found.links += [child / name for name in inside.links]
         else:
             others.append((child, inside))
-    has_journal = OWN in present.folders and not is_trial(present) and (folder / JOURNAL).exists()
-    if site.trials or has_journal or any(map(kind_of, present.files)):
+    may_be_ours = OWN in present.folders and not is_trial(present)
+    if site.trials or any(map(kind_of, present.files)) or (may_be_ours and _has_journal(folder)):
         found.sites.append(site)
     for child, inside in others if depth < MAX_DEPTH else ():
         _search(found, child, inside, depth + 1)
+
+
+def _has_journal(folder: Place) -> bool:
+    with suppress(StorageUnavailable):
+        return (folder / JOURNAL).exists()
+    return True  # so that it is reported as unreadable
 
 
 def _is_hidden(name: str) -> bool:

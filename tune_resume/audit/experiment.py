@@ -7,7 +7,7 @@ from typing import Any
 
 from tune_resume.audit.discover import Discovery, Site, each
 from tune_resume.audit.driver import DriverFiles, kind_of, memory_damage, read_driver_files
-from tune_resume.audit.files import Listing, Malformed, line_batches, parse_json, tree
+from tune_resume.audit.files import Listing, Malformed, line_batches, listing, parse_json, tree
 from tune_resume.audit.liveness import stock_driver
 from tune_resume.audit.logs import number
 from tune_resume.audit.saves import Owner, Save, is_save, read_save
@@ -55,6 +55,10 @@ class Experiment:
     unreadable: dict[str, Exception] = field(default_factory=dict)
 
     @property
+    def is_lone_trial(self) -> bool:
+        return any(trial.present is self.present for trial in self.trials)
+
+    @property
     def search_ids(self) -> set[str]:
         """The trials of the search that a Safe scheduler last ran here."""
         ids = set(self.ledger.trials)
@@ -85,8 +89,7 @@ def read_experiment(site: Site, found: Discovery, options: Options) -> Experimen
     list(each(found.root, lambda trial: read_trial(trial, experiment.metric), experiment.trials))
     _join(experiment, found)
     _read_saves(experiment.trials, found.root, options)
-    if not experiment.journal.facts:
-        experiment.live = experiment.live or _stock_driver(experiment)
+    experiment.live = experiment.live or _stock_driver(experiment)
     return experiment
 
 
@@ -165,8 +168,10 @@ def _read_saves(trials: list[Trial], root: Place, options: Options) -> None:
         is_old_ray = "timesteps_since_restore" in trial.log.last and "experiment_id" in trial.log.last
         owner = Owner(trial.trial_id, trial.identity, present, is_old_ray)
         save = read_save(trial.place / name, root, owner, options.quick)
-        # A live trial may have pruned it meanwhile.
-        return trial, None if save.found and not (trial.place / name).exists() else save
+        with suppress(OSError):  # a live trial may have pruned it meanwhile
+            if save.found and name not in listing(trial.place, root).folders:
+                return trial, None
+        return trial, save
 
     jobs = [(t, t.present, name) for t in trials if t.present for name in t.present.folders if is_save(name)]
     for trial, save in options.progress(each(root, read, jobs), len(jobs)):
@@ -177,5 +182,8 @@ def _read_saves(trials: list[Trial], root: Place, options: Options) -> None:
 
 
 def _stock_driver(experiment: Experiment) -> str | None:
-    folders = {trial.place.name for trial in experiment.trials if trial.status in (*UNFINISHED, "UNKNOWN")}
+    may_run = (*UNFINISHED, "UNKNOWN")
+    folders = {
+        trial.place.name for trial in experiment.trials if trial.status in may_run and not trial.record
+    }
     return stock_driver(folders, max(experiment.driver.of_kind(SNAPSHOT), default=None)) if folders else None

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
+from tune_resume.audit.causes import Cause
+from tune_resume.audit.driver import kind_of
 from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.plan import Plan, Step
 from tune_resume.audit.report import Report
@@ -22,6 +24,7 @@ GRACE_S = 3600
 def plan_gc(report: Report, keep_best: int) -> Plan:
     """`report` must come from an audit that checked the hashes."""
     plan = Plan(report)
+    all_was_read = not any(finding.cause in (Cause.UNREADABLE, Cause.LINK) for finding in report.findings)
     for experiment in report.experiments:
         freed = dict(_leftovers(experiment))
         if why_not := _reason_to_keep_all(report, experiment, keep_best):
@@ -36,7 +39,7 @@ def plan_gc(report: Report, keep_best: int) -> Plan:
                         Step(f"{path}: {why}", partial(_free, trial.place / save.name), save.size)
                     )
         staying = [save for t in experiment.trials for save in t.saves if (t, save.name) not in freed]
-        plan.steps += _loose_files(experiment, staying)
+        plan.steps += _loose_files(experiment, staying, all_was_read)
     return plan
 
 
@@ -61,6 +64,8 @@ def _may_be_in_use(trial: Trial, save: Save) -> bool:
 
 
 def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) -> str | None:
+    if experiment.is_lone_trial and any(map(kind_of, experiment.place.parent.names())):
+        return "What a resume needs is recorded in its experiment: give the folder above."
     if keep_best and not report.ranking(experiment):
         return "The best trials are not known: pass --metric and --mode, or --keep-best 0."
     if experiment.unreadable or experiment.journal.damage or experiment.own.links:
@@ -94,13 +99,11 @@ def _superseded(trial: Trial) -> Iterator[tuple[Save, Save]]:
     yield from ((save, intact[-1]) for save in intact[:-1] if save.number not in needed)
 
 
-def _loose_files(experiment: Experiment, staying: list[Save]) -> Iterator[Step]:
+def _loose_files(experiment: Experiment, staying: list[Save], all_was_read: bool) -> Iterator[Step]:
     """Half-written files, and pooled arrays that no checkpoint uses any more."""
     own = {f"{OWN}/{name}": size for name, size in experiment.own.files.items()}
     used = {digest for save in staying for digest in save.shared}
-    all_known = not any(trial.unreadable for trial in experiment.trials) and all(
-        save.state in (State.INTACT, State.UNVERIFIED) for save in staying
-    )
+    all_known = all_was_read and all(save.state in (State.INTACT, State.UNVERIFIED) for save in staying)
     for name, size in {**experiment.present.files, **own}.items():
         folder, _, base = name.rpartition("/")
         path = posixpath.normpath(f"{experiment.path}/{name}")

@@ -168,8 +168,9 @@ def _read_csv(file: Place, log: Log) -> None:
     if (top := next(lines, None)) is None:
         return
     delimiter = max(",;\t", key=top.count)  # a spreadsheet saves with its locale's
+    point = "," if delimiter == ";" else "."  # and uses semicolons where the comma is the decimal mark
     table = csv.reader(chain([top], lines), delimiter=delimiter, skipinitialspace=True)
-    header = next(table)
+    header = next(table) if ITERATION in top.lower() else []
     names = [_column(cell, log.metric) for cell in header]
     if ITERATION not in names:
         raise Malformed(f"has no {ITERATION} column in line 1, which must be the header, in UTF-8")
@@ -179,7 +180,9 @@ def _read_csv(file: Place, log: Log) -> None:
         if len(cells) < len(names) or any(cells[len(names) :]):
             log.reject(table.line_num, f"has {len(cells)} fields, and the header {len(names)}")
         else:
-            log.add(dict(zip(names, map(_value, names, cells), strict=False)), table.line_num)
+            log.add(
+                {n: _value(n, cell, point) for n, cell in zip(names, cells, strict=False)}, table.line_num
+            )
 
 
 def _column(cell: str, metric: str | None) -> str:
@@ -189,10 +192,10 @@ def _column(cell: str, metric: str | None) -> str:
     return lowered if _BOOKKEEPING.fullmatch(lowered) or lowered == "done" else name
 
 
-def _value(column: str, cell: str) -> Any:
+def _value(column: str, cell: str, point: str) -> Any:
     if column in _TEXT_COLUMNS:
         return cell.strip()
     try:
-        return float(cell)
+        return float(cell.replace(point, "."))
     except ValueError:
         return _CELLS.get(cell.strip().lower(), cell)

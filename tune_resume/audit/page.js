@@ -39,7 +39,7 @@ const section = (id, title, ...children) => el("section", { id }, el("h2", {}, t
 
 function findings() {
   const causes = report.causes.map((cause) => el(
-    "details", { open: cause.severity !== "info" || report.causes.length < 4 },
+    "details", { open: cause.severity !== "info" || cause.code === "trial-recovered" || report.causes.length < 3 },
     el("summary", {}, el("b", { class: cause.severity }, `${cause.severity} · ${cause.code} `),
       cause.title, el("span", { class: "soft" }, ` (${cause.findings.length})`)),
     el("ul", { class: "scroll" }, cause.findings.map(([id, path, message]) =>

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.files import Refused
 from tune_resume.audit.report import Report
 from tune_resume.storage.lease import Lease, live_driver
@@ -27,7 +26,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         for experiment in self.report.experiments:
-            above = _is_lone_trial(experiment) and live_driver(experiment.place.parent)
+            above = experiment.is_lone_trial and live_driver(experiment.place.parent)
             if holder := experiment.live or above:
                 raise Refused(f"{experiment.place} is in use by {holder}. Wait for the run, or end it first.")
 
@@ -39,7 +38,3 @@ class Plan:
             for step in self.steps:
                 step.act()
                 announce(step)
-
-
-def _is_lone_trial(experiment: Experiment) -> bool:
-    return any(trial.present is experiment.present for trial in experiment.trials)

@@ -43,10 +43,14 @@ def _set_aside_checkpoints(experiment: Experiment) -> Iterator[Step]:
         for save in trial.saves:
             if save.is_ours and save.state in (State.DAMAGED, State.FOREIGN):
                 source = trial.place / save.name
-                target = set_aside_place(source)
+                target, usable = set_aside_place(source), trial.newest_usable
+                left = (
+                    f"The trial's newest intact one is {usable.name}." if usable else "No intact one is left."
+                )
                 path = posixpath.normpath(f"{trial.path}/{save.name}")
                 yield Step(
-                    f"set aside {path} as {target.name}: {save.found}", partial(source.move_to, target)
+                    f"set aside {path} as {target.name}: {save.found}. {left}",
+                    partial(source.move_to, target),
                 )
 
 

@@ -75,7 +75,7 @@ def _why(search: Halving, seat: Seat, rung: int, is_ranked: bool, rank: int | No
         return f"promoted: top {places}"
     if seat.scores[rung].value is None:
         return "dropped: no finite score"
-    return f"dropped: {rank - 1} ahead"
+    return f"dropped: {rank - 1} already ahead"
 
 
 def timelines(experiment: Experiment) -> dict[Trial, dict[str, Any]]:

@@ -141,10 +141,11 @@ class TrialChecks:
         elif trial.identity and trial.status != "TERMINATED":
             cause = Cause.WILL_REDO
         else:
-            cause = Cause.MISSING
-        if not (is_set_aside and cause is not Cause.MISSING):
-            fate = "was set aside" if is_set_aside else "was saved, but is not in the folder"
-            yield cause, name, f"Checkpoint {newest} {fate}; {left}"
+            cause = Cause.LAST_SET_ASIDE if is_set_aside else Cause.MISSING
+        if not is_set_aside:
+            yield cause, name, f"Checkpoint {newest} was saved, but is not in the folder; {left}"
+        elif cause is Cause.LAST_SET_ASIDE:
+            yield cause, name, f"Checkpoint {newest} was set aside; {left}"
 
     def _failures(self, trial: Trial) -> Found:
         if not trial.failures:
