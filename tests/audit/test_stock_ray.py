@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.audit.folders import audit, cut, found, messages, run
+from tune_resume.audit.liveness import stock_driver
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,8 @@ def stock(tmp_path_factory):
             assert driver.poll() is None, (storage / "driver.log").read_text()
             time.sleep(0.1)
         while_live = audit(storage / "killed"), run("gc", storage / "killed", "--apply")
+        snapshot = next(storage.glob("killed/experiment_state-*")).name
+        assert str(driver.pid) in stock_driver([], snapshot), "between trials, it is known by its snapshot"
     finally:
         with suppress(psutil.NoSuchProcess):
             for process in [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]:

@@ -40,11 +40,8 @@ def _write_page(report: Report, address: str) -> None:
 
 def repair(folder: str, apply: bool) -> int:
     plan = plan_repair(run_audit(folder, Options(progress=progress)))
-    if apply:
-        plan.apply(lambda step: say(f"Done: {step.description}"))
-    else:
-        for step in plan.steps:
-            say(f"Would {step.description}")
+    for step in plan.apply() if apply else plan.steps:
+        say(f"{'Done:' if apply else 'Would'} {step.description}")
     for remark in plan.remarks:
         say(f"Cannot mend: {remark}", "bold red")
     if not plan.steps:
@@ -56,11 +53,8 @@ def repair(folder: str, apply: bool) -> int:
 
 def gc(folder: str, metric: str | None, mode: str | None, keep_best: int, apply: bool) -> int:
     plan = plan_gc(run_audit(folder, Options(metric, mode, progress=progress)), keep_best)
-    if apply:
-        plan.apply(lambda step: say(f"Freed {step.description}"))
-    else:
-        for step in plan.steps:
-            say(f"Would free {step.description}")
+    for step in plan.apply() if apply else plan.steps:
+        say(f"{'Freed' if apply else 'Would free'} {step.description}")
     for remark in plan.remarks:
         say(remark)
     total = f"{decimal(sum(step.size for step in plan.steps))} in {counted(len(plan.steps), 'item')}"

@@ -1,6 +1,6 @@
 """What `repair` and `gc` share: a list of steps that is printed first, and carried out only on request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -30,11 +30,12 @@ class Plan:
             if holder := experiment.live or above:
                 raise Refused(f"{experiment.place} is in use by {holder}. Wait for the run, or end it first.")
 
-    def apply(self, announce: Callable[[Step], None]) -> None:
+    def apply(self) -> Iterator[Step]:
+        """Yields each step once it is done."""
         with ExitStack() as held:
             for experiment in self.report.experiments if self.steps else ():
                 if experiment.own.files and not experiment.own.links:  # so that no resume starts meanwhile
                     held.enter_context(Lease(experiment.place))
             for step in self.steps:
                 step.act()
-                announce(step)
+                yield step
