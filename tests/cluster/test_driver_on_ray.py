@@ -33,6 +33,7 @@ def test_killed_early_then_mid_rung_then_with_only_the_winner_left(study, tuner)
 
 def test_killed_with_two_brackets_open_and_the_folder_moved(study):
     done = study(qs=FOURTEEN, faults=[kill_at(10, 2, after=(0, 2))], every=1, searcher="bohb").run(KILLED)
+    assert len(done.facts("admitted")) < 14  # the rest are made after the move
     assert ("trial-stranded", "warning") in done.audit()[1]
     moved = done.stage / "elsewhere [é]" / "renamed"
     moved.parent.mkdir()
@@ -156,7 +157,7 @@ def test_a_second_driver_is_refused(study):
         assert first.is_alive()
         time.sleep(0.1)
     assert "is in use by a live driver" in done.resume(exit_code=1, intruder=True).log
-    assert "live" in (refused := done.command("repair", "--apply")).stderr and refused.returncode
+    assert "is in use" in (refused := done.command("repair", "--apply")).stderr and refused.returncode
     with (done.stage / "steps").open("a") as steps:
         steps.write("99 0\n")
     done.wait(first).assert_ends_right(redone=[])

@@ -20,9 +20,9 @@ def test_the_scheduler_remembers_the_trials_before_a_restart(study, scheduler, e
     done.assert_ends_right(end_at, redone=[(0, 4), (0, 5), (2, 1)])
 
 
-@pytest.mark.parametrize("synch", [True, pytest.param(False, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("synch", [True, False])
 def test_under_pbt_a_crash_undoes_no_exploit_and_mutations_take_effect(study, synch):
-    faults = [{"q": 0, "iteration": 5, "die": True}, {"q": 0, "iteration": 7, "driver": "SIGKILL"}]
+    faults = [{"q": 0, "iteration": 5, "die": True}, {"q": 0, "iteration": 4, "driver": "SIGKILL"}]
     done = study(
         scheduler="pbt", scheduler_arguments={"synch": synch}, trainable="Climber", qs=[0, 4], every=1
     )

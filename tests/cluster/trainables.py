@@ -194,6 +194,7 @@ class Climber(ResumableTrainable):
         self.rate, self.height = config["rate"], 0.0
 
     def step(self):
-        Stage(self.config).step(self.iteration + 1)
+        # An exploit copies the whole config, so the trial's number stands in for `q`.
+        Stage({**self.config, "q": int(self.trial_id[-5:])}).step(self.iteration + 1)
         self.height += self.rate
         return {"loss": -self.height, "rate": self.rate}

@@ -341,14 +341,18 @@ class Controller:
             self._reserved = (resources, count)
 
     def trial_from(self, state: tuple[str, str]) -> Trial:
-        """A trial that the snapshot lacks, from `Trial.get_json_state`, in today's folder."""
+        """A trial that the snapshot lacks, from `Trial.get_json_state`."""
         trial = Trial.from_json_state(state[0])
         trial.restore_run_metadata(state[1])
+        self.house(trial)
+        return trial
+
+    def house(self, trial: Trial) -> None:
+        """Put a trial in today's folder. A restored searcher makes its trials where the search began."""
         storage = copy.copy(self.raw._storage)
         storage.trial_dir_name = trial.storage.trial_dir_name
-        trial.set_storage(storage)
-        trial.init_local_path()
-        return trial
+        trial.storage = storage  # it has no checkpoints to move yet
+        trial.init_local_path()  # fixes its folder's name, which holds the clock
 
 
 def last_result(trial: Trial) -> dict[str, Any]:

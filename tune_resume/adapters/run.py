@@ -86,7 +86,7 @@ class Run:
     # Ray's events
 
     def admit(self, trial: Trial) -> None:
-        trial.init_local_path()  # fixes the folder's name, which holds the clock
+        self.ray.house(trial)
         self.trials[trial.trial_id] = trial
         self.ledger.admit(trial.trial_id, trial.experiment_tag, trial.relative_logdir)
         self.teacher.admit(trial)

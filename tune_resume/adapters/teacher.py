@@ -27,11 +27,11 @@ class Teacher:
     def __init__(self, search: Any, experiment: Place) -> None:
         self.search, self._memory = search, experiment / SEARCHER_MEMORY
         self.open: dict[str, Pupil] = {}
-        self.unsnapshotted: list[Trial] = []
+        self.unsnapshotted: dict[str, tuple[str, str]] = {}  # each as it was before it ran
 
     def admit(self, trial: Trial) -> None:
         self.open[trial.trial_id] = Pupil(trial.trial_id)
-        self.unsnapshotted.append(trial)
+        self.unsnapshotted[trial.trial_id] = trial.get_json_state()
 
     def reopen(self, trial: Trial, old_id: str, taught: int) -> None:
         """A failed trial runs again, perhaps under a new id."""
@@ -61,7 +61,7 @@ class Teacher:
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
         memory = {
             "files": files,
-            "trials": {trial.trial_id: trial.get_json_state() for trial in self.unsnapshotted},
+            "trials": self.unsnapshotted,
             "open": {trial: (pupil.known_as, pupil.taught) for trial, pupil in self.open.items()},
             # Searchers draw from these. Seeded afresh by the script, they would repeat configurations.
             "generators": (random.getstate(), np.random.get_state()),

@@ -5,7 +5,6 @@ import pickle
 import posixpath
 from dataclasses import asdict
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import cloudpickle
 from ray import tune
@@ -70,12 +69,11 @@ class WrappedRun(Run):
         self._members: set[str] = set()  # that `inner` knows, and has not heard the end of
         self._verdicts: dict[str, str] = {}  # PAUSE or STOP, while it stands
         self._exploits: dict[str, dict[str, Any]] = {}
-        self._saves: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._has_news = False
 
     def admit(self, trial: Trial) -> None:
+        self._introduce(trial)  # first, since PBT fills in the config
         super().admit(trial)
-        self._introduce(trial)
 
     def _introduce(self, trial: Trial) -> None:
         self._inner.on_trial_add(self.ray.for_scheduler(), trial)
@@ -188,7 +186,7 @@ class WrappedRun(Run):
     def _name_of(self, value: object) -> tuple[str, str] | None:
         """Trials and checkpoints go by name: the next driver has its own, perhaps in a moved folder."""
         if internals.is_pending_save(value):
-            value = self._saves[value] = self._saves.get(value) or internals.finished_save(value)
+            value = internals.finished_save(value)
             if value is None:
                 return "nothing", ""
         if isinstance(value, Trial):

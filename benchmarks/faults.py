@@ -1,0 +1,74 @@
+"""The same faults in the same nine-trial study, under stock Ray's BOHB and under this package.
+
+Stock Ray gets a hand-written save, `reset_config`, `TuneBOHB`, a checkpoint at every step and five retries.
+"""
+
+import math
+import tempfile
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+from tests.cluster.study import NINE_END_AT, Study
+from tests.cluster.trainables import undisturbed
+
+HANG_S = 60
+DIES = {"q": 0, "iteration": 6, "die": True}
+KILLS_DRIVER = {"q": 2, "iteration": 3, "sleep_first": 12}  # long enough for Ray's next snapshot
+NAN_END_AT = {**NINE_END_AT, 0: 1, 1: 9, 3: 3}
+FAULTS = {
+    "None": {},
+    "A worker is killed": {"faults": [DIES]},
+    "The best trial's checkpoint is deleted": {"faults": [{**DIES, "damage": "delete"}]},
+    "It is cut": {"faults": [{**DIES, "damage": "cut"}]},
+    "One bit of it flips": {"faults": [{**DIES, "damage": "flip"}]},
+    "It is replaced by a rival's": {"faults": [{**DIES, "damage": "rival"}]},
+    "A trial reports NaN": {"results": [{"q": 0, "set": {"loss": math.nan}}], "end_at": NAN_END_AT},
+    "The searcher is not TuneBOHB": {"searcher": None},
+    "The driver gets SIGKILL, then resumes": {"faults": [{**KILLS_DRIVER, "driver": "SIGKILL"}]},
+    "The driver gets SIGTERM, then resumes": {"faults": [{**KILLS_DRIVER, "driver": "SIGTERM", "sleep": 1}]},
+}
+CONTENDERS = {"Stock Ray": {"scheduler": "stock", "trainable": "Plain"}, "tune_resume": {}}
+
+
+def outcome(study):
+    runs = 1 + any("driver" in fault for fault in study.plan["faults"])
+    for run in range(runs):
+        (driver := study.start(resume=bool(run))).join(HANG_S)
+        if driver.is_alive():
+            return f"Hangs (given {HANG_S} s)"
+    study.assert_faults_fired()
+    if driver.exitcode:
+        return "The search crashes"
+    trials = study.ending["trials"]
+    if lost := [trial for trial in trials if trial["status"] == "ERROR"]:
+        return "The best trial is lost" if lost[0]["q"] == 0 else "A trial is lost"
+    reached = sorted((trial["q"], trial["iteration"]) for trial in trials)
+    if reached != sorted(study.plan.get("end_at", NINE_END_AT).items()):
+        return "Wrong promotions, no error"
+    numbered = [trial for trial in trials if not math.isnan(trial["loss"])]
+    if any(trial["loss"] != undisturbed(trial["q"])[trial["iteration"] - 1] for trial in numbered):
+        return "Wrong numbers, no error"
+    return f"Right; steps redone: {len(study.redone)}"
+
+
+def main():
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+    print(f"| Fault | {' | '.join(CONTENDERS)} |\n| --- | --- | --- |")
+    for fault, plan in FAULTS.items():
+        cells = []
+        for contender in CONTENDERS.values():
+            with tempfile.TemporaryDirectory() as stage:
+                study = Study(
+                    Path(stage), cluster.address, **{"searcher": "bohb", "every": 1, **contender, **plan}
+                )
+                try:
+                    cells.append(outcome(study))
+                finally:
+                    study.close()
+        print(f"| {fault} | {' | '.join(cells)} |", flush=True)
+    cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main()
