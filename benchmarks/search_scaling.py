@@ -18,7 +18,7 @@ from tune_resume import SafeBOHB
 from tune_resume.adapters import scheduler
 from tune_resume.adapters.run import Run
 
-ENTRY_POINTS = ("admit", "on_start", "on_result", "on_logged", "on_saved", "on_step_end", "choose")
+ENTRY_POINTS = ("admit", "on_start", "on_result", "on_logged", "on_checkpoint", "on_step_end", "choose")
 seconds, calls = Counter(), Counter()
 
 

@@ -18,6 +18,7 @@ def loopback_only():
         os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         os.environ.update(
             HOME=home,
+            RAY_ADDRESS="local",  # never a cluster that happens to be running
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this makes 127.0.0.1 the node's address
             RAY_USAGE_STATS_ENABLED="0",
             RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",

@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import ray
 from ray import tune
+from ray.train._internal import checkpoint_manager
 from ray.tune.schedulers import ASHAScheduler, HyperBandForBOHB, MedianStoppingRule, PopulationBasedTraining
 from ray.tune.search import ConcurrencyLimiter, Searcher
 from ray.tune.search.bohb import TuneBOHB
@@ -137,6 +139,14 @@ def search(plan, stage):
     return tuner.fit()._experiment_analysis, searcher
 
 
+def die_deleting(name, delete, fs, fs_path):
+    """Halfway through Ray's deletion of a checkpoint that `num_to_keep` no longer wants."""
+    if not fs_path.endswith(name):
+        return delete(fs=fs, fs_path=fs_path)
+    max(Path(fs_path).rglob("*"), key=lambda path: path.is_file() and path.stat().st_size).unlink()
+    return os.kill(os.getpid(), signal.SIGKILL)
+
+
 def main(stage, address, environment, log):
     stage = Path(stage)
     with open(log, "a") as file:
@@ -148,6 +158,10 @@ def main(stage, address, environment, log):
         (stage / "driver").write_text(str(os.getpid()))
     signal.signal(signal.SIGTERM, lambda *_: (stage / "users_handler_ran").touch())
     tune_resume.SafeBOHB()  # as in a script that makes its scheduler before Ray starts
+    if plan.get("dies_deleting"):
+        checkpoint_manager._delete_fs_path = partial(
+            die_deleting, plan["dies_deleting"], checkpoint_manager._delete_fs_path
+        )
     ray.init(address=address)
     try:
         analysis, searcher = search(plan, stage)

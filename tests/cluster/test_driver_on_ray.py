@@ -48,6 +48,12 @@ def test_killed_with_capped_concurrency_and_no_checkpoint_frequency(study, train
     done.assert_ends_right(redone=[(0, 4), (0, 5), (0, 6)])
 
 
+def test_killed_while_ray_deletes_a_plain_trainables_only_other_checkpoint(study):
+    done = study(trainable="Plain", every=1, num_to_keep=1, dies_deleting="checkpoint_000005").run(KILLED)
+    done.resume(dies_deleting=None).assert_ends_right(redone=[])
+    assert len(list(done.stage.glob("results/exp/*/checkpoint_*"))) == 9
+
+
 def test_a_function_with_loop(study):
     done = study(trainable="with_loop", faults=[kill_at(1, 3)]).run(KILLED).resume()
     done.assert_ends_right(at_most_redone=IN_FLIGHT)

@@ -37,7 +37,7 @@ def test_under_pbt_a_crash_undoes_no_exploit_and_mutations_take_effect(study, sy
         assert [row["rate"] for row in rows] == [row["config"]["rate"] for row in rows]
         for before, after in pairwise(rows):
             exploits += bool(after["restored_from"])
-            if after["rate"] == before["rate"]:
+            if after["rate"] == before["rate"] and not after["restored_from"]:
                 assert after["loss"] == pytest.approx(before["loss"] - after["rate"])
         rates = [row["rate"] for row in rows]
         changes = [after for before, after in pairwise(rates) if after != before]

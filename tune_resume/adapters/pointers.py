@@ -21,16 +21,21 @@ def own_pointer(trial: Trial) -> Place | None:
     return pointer if pointer and pointer.parent.path == trial.path else None
 
 
-def record_save(ledger: Ledger, trial: Trial, keys: Iterable[str]) -> None:
+def record_save(ledger: Ledger, trial: Trial, checkpoint: Any) -> None:
+    """`checkpoint` is None for a function that has reported none."""
+    iteration = int(internals.last_result(trial)["training_iteration"])
+    if checkpoint or ledger.trials[trial.trial_id].saved_iteration != iteration:
+        name = checkpoint and internals.place_of(checkpoint).name
+        ledger.record("saved", trial=trial.trial_id, checkpoint=name, iteration=iteration)
+
+
+def complete_pointer(ledger: Ledger, trial: Trial, keys: Iterable[str]) -> None:
+    """Ray restores the counters from it, and TUNE_ONLY_STORE_CHECKPOINT_SCORE_ATTRIBUTE drops them."""
     result, pointer = internals.last_result(trial), own_pointer(trial)
-    is_new = pointer and pointer.name not in ledger.trials[trial.trial_id].saved
-    if pointer and is_new:
-        # Ray restores the counters from these, and TUNE_ONLY_STORE_CHECKPOINT_SCORE_ATTRIBUTE drops them.
+    if pointer and ledger.trials[trial.trial_id].saved.get(pointer.name) == result["training_iteration"]:
         for key in result.keys() & {"training_iteration", *internals.COUNTERS, *keys}:
             trial.latest_checkpoint_result.metrics.setdefault(key, result[key])
         _count_from(trial, pointer.name)
-    name = pointer.name if pointer and is_new else None
-    ledger.record("saved", trial=trial.trial_id, checkpoint=name, iteration=int(result["training_iteration"]))
 
 
 def forget_if_missing(trial: Trial) -> str | None:

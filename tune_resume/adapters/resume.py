@@ -69,6 +69,8 @@ def _begin(run: Run, request: internals.Request, reading: Reading) -> None:
             f"{experiment} holds no search to resume, and Ray would have started a new one. Check the path. "
             'If no trial ever started there, start the search anew; resume="AUTO" does either.'
         )
+    if request.resume:
+        logger.info("%s holds no search yet, so one starts. Ray's error above says only that.", experiment)
     if has_journal or reading.torn_tail:
         kept = retire_journal(experiment, "earlier")
         if Ledger(reading.facts).unfinished:

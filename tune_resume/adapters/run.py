@@ -118,9 +118,14 @@ class Run:
         self._unlogged.add(trial.trial_id)
         self.commit()
 
-    def on_saved(self, trial: Trial) -> None:
-        pointers.record_save(self.ledger, trial, (self.settings["metric"], self.settings["time_attr"]))
+    def on_checkpoint(self, trial: Trial, checkpoint: Any) -> None:
+        """Durable before `num_to_keep` deletes the one that it replaces."""
+        pointers.record_save(self.ledger, trial, checkpoint)
         self.commit()
+
+    def on_saved(self, trial: Trial) -> None:
+        pointers.complete_pointer(self.ledger, trial, (self.settings["metric"], self.settings["time_attr"]))
+        self.on_checkpoint(trial, None)
 
     def on_retry(self, trial: Trial) -> None:
         error = self._failures.pop(trial.trial_id, None)

@@ -88,6 +88,9 @@ class _Events(tune.Callback):
     def on_trial_result(self, trial: Trial, result: dict[str, Any], **_: Any) -> None:
         self._run.on_logged(trial, result)
 
+    def on_checkpoint(self, trial: Trial, checkpoint: Any, **_: Any) -> None:
+        self._run.on_checkpoint(trial, checkpoint)
+
     def on_trial_save(self, trial: Trial, **_: Any) -> None:
         self._run.on_saved(trial)
 

@@ -12,8 +12,8 @@ import numpy as np
 from ray.tune.experiment import Trial
 
 from tune_resume.adapters import internals
-from tune_resume.adapters.memory import read_memory, write_memory
 from tune_resume.storage.layout import SEARCHER_MEMORY
+from tune_resume.storage.memory import read_memory, write_memory
 from tune_resume.storage.place import Place
 
 

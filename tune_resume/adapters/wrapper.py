@@ -13,11 +13,11 @@ from ray.tune.schedulers import HyperBandScheduler, TrialScheduler
 
 from tune_resume.adapters import internals, pointers
 from tune_resume.adapters.log import logger
-from tune_resume.adapters.memory import read_memory, write_memory
 from tune_resume.adapters.run import Result, Run
 from tune_resume.adapters.scheduler import GuardedScheduler, require
 from tune_resume.search.guard import Track
 from tune_resume.storage.layout import SCHEDULER_MEMORY
+from tune_resume.storage.memory import read_memory, write_memory
 
 
 class SafeScheduler(GuardedScheduler):

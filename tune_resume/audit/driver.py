@@ -5,14 +5,12 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-import xxhash
-
 from tune_resume.audit.files import Listing, Malformed, read_document
 from tune_resume.audit.snapshots import SNAPSHOT, Snapshot, parse_snapshot
+from tune_resume.storage.memory import unwrap_memory
 from tune_resume.storage.place import Place
-from tune_resume.storage.sealed import BrokenSeal, unseal
+from tune_resume.storage.sealed import BrokenSeal
 
-MEMORY_FORMAT = 1
 TUNER = "tuner.pkl"
 _STAMPED = re.compile(
     rf"({SNAPSHOT}|basic-variant-state|search_gen_state|searcher-state|callback-states)"
@@ -83,10 +81,7 @@ def _walk_pickle(data: bytes) -> None:
 def memory_damage(file: Place, size: int) -> str | None:
     """What is wrong with `searcher.memory` or `scheduler.memory`, if anything."""
     try:
-        head, _, rest = read_document(file, size).partition(b"\n")
-        expected = unseal(head, MEMORY_FORMAT, file).get("hash")
-    except BrokenSeal as error:
-        return f"has a first line that {error}"
-    except Malformed as error:
+        unwrap_memory(read_document(file, size), file)
+    except (BrokenSeal, Malformed) as error:
         return str(error)
-    return None if xxhash.xxh3_128_hexdigest(rest) == expected else "does not match its hash"
+    return None
