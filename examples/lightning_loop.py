@@ -1,4 +1,4 @@
-"""Lightning owns the loop and writes its own checkpoint. `Loop` commits it, and gives back the newest intact one.
+"""Lightning writes its own checkpoint. `Loop` commits it, and gives back the newest intact one.
 
 Kill it, and run it again to go on: python examples/lightning_loop.py runs/lightning
 """

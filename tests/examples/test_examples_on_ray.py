@@ -30,9 +30,8 @@ def cluster():
 
 
 def reported(analysis, trial, metric):
-    return list(
-        analysis.trial_dataframes[trial.trial_id][["training_iteration", metric]].itertuples(False, None)
-    )
+    rows = analysis.trial_dataframes[trial.trial_id].query("not redelivered")
+    return list(zip(rows.training_iteration, rows[metric], strict=True))
 
 
 def undisturbed(cls, config, metric, steps):
@@ -102,6 +101,8 @@ def test_actors_are_named_when_stuck_missing_or_late_and_end_with_their_trial(tm
         def setup(self, config):
             super().setup(config)
             self.borrowed = config["borrowed"]
+            options = {"name": "detached", "lifetime": "detached", "get_if_exists": True}
+            self.detached = lost_replay_buffer.Buffer.options(**options).remote()
             if "old" in config:
                 del self.buffer
 
@@ -127,7 +128,8 @@ def test_actors_are_named_when_stuck_missing_or_late_and_end_with_their_trial(tm
         old.save(str(tmp_path / "late"))
     del old.late
     old.stop(), new.stop()
-    assert have_ended(pids) and psutil.pid_exists(pid_of(shared))
+    assert have_ended(pids)
+    assert all(psutil.pid_exists(pid_of(ray.get_actor(name))) for name in ("shared", "detached"))
 
 
 @pytest.mark.soak

@@ -44,16 +44,19 @@ def test_what_training_never_changed_follows_the_new_config(trial):
         x = config["x"]
         model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(x), nn.Tanh() if x > 0.3 else nn.ReLU())
         long = {"weights": np.full(int(x * 10), x), "curve": [x * i for i in range(999)]}
+        long["replay"] = deque(maxlen=int(x * 2000))
         return {"model": model, "config": config, "steps": 0, "recent": deque(maxlen=int(x * 10)), **long}
 
     donor, heir = trial(setup, {"x": 0.2, "old": 1}), trial(setup, {"x": 0.5, "new": 1})
     donor.roots["steps"] = 3
     donor["recent"].extend([1, 2])
+    donor["replay"].extend(range(300))
     donor["model"][0].weight.data += 1
     heir.restore(donor.save())
     assert (heir["steps"], heir["config"], heir["model"][1].p) == (3, {"x": 0.5, "new": 1}, 0.5)
     assert (list(heir["recent"]), heir["recent"].maxlen, type(heir["model"][2])) == ([1, 2], 5, nn.Tanh)
     assert (heir["weights"].tolist(), heir["curve"][2]) == ([0.5] * 5, 1.0)
+    assert (len(heir["replay"]), heir["replay"].maxlen) == (300, 1000)
     assert torch.equal(heir["model"][0].weight, donor["model"][0].weight)
 
 

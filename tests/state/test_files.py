@@ -14,7 +14,9 @@ from torch import nn
 from tune_resume import CheckpointDamaged
 from tune_resume.checkpoint.contents import list_contents
 from tune_resume.checkpoint.manifest import read_manifest
+from tune_resume.checkpoint.writer import CheckpointWriter, measure
 from tune_resume.state.generators import seed_everything
+from tune_resume.storage.place import Place
 
 
 def with_inputs():
@@ -45,6 +47,24 @@ def test_only_unchanged_arrays_are_shared_and_each_checkpoint_stands_alone(trial
         shutil.rmtree(gone)
     (third := trial(with_inputs)).restore(c)
     assert third["w"][0] == 2 and torch.equal(third["frozen"].weight, second["frozen"].weight)
+
+
+def test_trials_that_write_an_input_at_the_same_time_still_store_it_once(tmp_path):
+    writers = [CheckpointWriter(Place.at(tmp_path / name), Place.at(tmp_path / "pool")) for name in "ab"]
+    entry = measure(lambda: [b"input"])
+
+    def overtaken():
+        writers[1].write_from_setup("file", lambda: [b"input"], entry, True)
+        return [b"input"]
+
+    writers[0].write_from_setup("file", overtaken, entry, True)
+    assert [[path.name for path in writer.folder.iterdir()] for writer in writers] == [["file"], ["file"]]
+    assert (writers[0].folder / "file").samefile(writers[1].folder / "file")
+
+
+def test_long_texts_and_lists_from_setup_are_inputs_too(trial):
+    run = trial(lambda: {"corpus": "é" * 200_000, "lines": [f"line {i}" for i in range(40_000)]})
+    assert len(files(saved := run.save())) == 2 and files(saved, "state.json")[0].stat().st_size < 5000
 
 
 def test_damage_to_what_setup_rebuilds_costs_nothing_and_does_not_spread(trial):

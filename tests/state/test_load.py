@@ -76,6 +76,11 @@ def test_tensors_marked_as_saved_on_a_gpu_load_on_the_cpu(trained):
     assert same(model.float(), trained["model"]) and log["pool"][0][0].weight.is_cpu
 
 
+def test_a_dotted_name_reaches_inside_an_attribute(trained):
+    load(trained.save().path, **{"log.pool[0]": (model := network())})
+    assert same(model, trained["model"])
+
+
 def test_a_pickle_is_loaded_only_when_allowed(trained):
     path, days = trained.save().path, []
     with pytest.raises(StateMismatch, match=r"days\[0\] is pickled.*allow_pickle=True"):

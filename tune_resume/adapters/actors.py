@@ -20,25 +20,31 @@ class ChildActors:
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._met: dict[int, Any] = {}
+        self._met: dict[int, Any] = {}  # the handles that it owns, by id
+        self._starting: dict[int, list[Any]] = {}
 
     def owns(self, handle: Any) -> bool:
-        """False for a handle that was passed in or looked up by name: other trials may share that actor."""
-        return bool(handle._ray_original_handle)
+        """False for an actor that was passed in, looked up by name or detached: others may share it."""
+        if id(handle) not in self._met and handle._ray_original_handle:
+            from ray._private.state import actors
+
+            if not actors(handle._actor_id.hex()).get("IsDetached"):
+                self._met[id(handle)] = handle
+        return id(handle) in self._met
 
     def call(self, handle: Any, name: str, method: str, *arguments: Any) -> Any:
         import ray
 
-        self._met[id(handle)] = handle
         answer = handle.__ray_call__.remote(_in_actor, self._timeout_s, method, *arguments)
         if method == "note_setup":
-            return None  # calls run in order, so there is no need to wait while the actor starts
+            self._starting[id(handle)] = [answer]  # the trial need not wait while the actor starts
+            return None
         failure = SaveFailed if method in ("capture", "refusals") else CannotResume
         try:
-            return ray.get(answer, timeout=self._timeout_s)
+            return ray.get([*self._starting.pop(id(handle), ()), answer], timeout=self._timeout_s)[-1]
         except ray.exceptions.GetTimeoutError:
             raise failure(
-                f"The actor {name} did not answer within {self._timeout_s:g} s. It may be stuck in a long call, "
+                f"The actor {name} did not answer within {self._timeout_s:g} s. It may be stuck, "
                 f"or waiting for resources. Raise actor_timeout_s, or list {name!r} in not_saved."
             ) from None
         except (ray.exceptions.RayActorError, TuneResumeError) as error:
@@ -52,10 +58,11 @@ class ChildActors:
         ray = sys.modules.get("ray")
         if ray is None or not ray.is_initialized():
             return
-        held = [obj for obj in _near(roots) if isinstance(obj, ray.actor.ActorHandle) and self.owns(obj)]
-        handles, self._met = {**self._met, **{id(handle): handle for handle in held}}, {}
-        for handle in handles.values():
-            ray.kill(handle)
+        for obj in _near(roots):
+            if isinstance(obj, ray.actor.ActorHandle):
+                self.owns(obj)
+        while self._met:
+            ray.kill(self._met.popitem()[1])
 
 
 def _near(roots: dict[str, Any]) -> list[Any]:

@@ -20,11 +20,12 @@ from tune_resume.adapters.trainable import ResumableTrainable
 from tune_resume.checkpoint.contents import list_contents, read_values
 from tune_resume.errors import ResumeDiffers
 from tune_resume.state.generators import read_generators, write_generators
-from tune_resume.state.pairing import is_under
+from tune_resume.state.request import as_names, is_under
 from tune_resume.storage.place import Place
 from tune_resume.storage.sealed import plain
 
 _CLOCKS_AND_IDS = {*AUTO_RESULT_KEYS, *DEBUG_METRICS} - {"training_iteration", "timesteps_total"}
+_RUNS = ("straight", "resumed")
 _SHOWN = 8
 
 
@@ -45,7 +46,7 @@ def check_resume(
         raise TypeError(f"check_resume got {cls!r}. Pass a subclass of ResumableTrainable.")
     if steps < 1 or not tolerance >= 0:
         raise ValueError(f"check_resume got {steps=} and {tolerance=}. It needs 1 or more, and 0 or more.")
-    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    ignored = as_names(ignore)
     with tempfile.TemporaryDirectory(prefix="check_resume-") as name:
         folder, config = Path(name), dict(config or {})
         job = _pickled(cls, (cls, config, steps, folder))  # before training can change the module
@@ -57,13 +58,11 @@ def check_resume(
         resumed = _run_in_fresh_process(job, folder)
         for step in range(steps, 2 * steps + 1):
             lines = _results_differ(straight.get(step, {}), resumed.get(step, {}), tolerance)
-            lines |= _states_differ(*(Place.at(folder / f"{r}-{step}") for r in _RUNS), tolerance)
+            one, other = (Place.at(folder / f"{run}-{step}") for run in _RUNS)
+            lines |= _states_differ(one, other, tolerance)
             found = [f"  {key}: {text}" for key, text in lines.items() if not is_under(key, ignored)]
             if found:
                 raise ResumeDiffers(_report(cls, step, steps, found))
-
-
-_RUNS = ("straight", "resumed")
 
 
 def _run(cls: Any, config: dict[str, Any], steps: int, folder: Path, resuming: bool) -> dict[int, Any]:

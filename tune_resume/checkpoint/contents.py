@@ -118,8 +118,8 @@ def _array_item(files: StateFiles, node: Node, paths: list[str], plain: dict[str
 
 
 def _arrays(files: StateFiles, node: Node) -> list[Any]:
-    node, arrays = files.nodes[node["view"]["of"]] if "view" in node else node, []
-    for name in node.get("data", ()):
+    arrays: list[Any] = []
+    for name in (files.nodes[node["view"]["of"]] if "view" in node else node).get("data", ()):
         files.read_into(name, raw := np.empty(files.span(name)[1], np.uint8))
         dtype = files.entry(name)["dtype"]
         if dtype == "BF16":

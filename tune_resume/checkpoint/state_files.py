@@ -24,6 +24,11 @@ def target(value: Any) -> int | None:
     return int(value[0]) if type(value) is list else None
 
 
+def row_of(value: Any) -> int | None:
+    """The number of the long container's item that a stored value refers to, if it does."""
+    return value.get("row") if type(value) is dict else None
+
+
 def join(path: str, label: str) -> str:
     # The limit keeps the paths along a long chain of objects linear in size.
     return (path + label).lstrip(".") if len(path) < 400 else path
@@ -63,6 +68,18 @@ class StateFiles:
             name.removeprefix(prefix) for name in verified.manifest.files if name.startswith(prefix)
         )
         return cls(lambda name: (verified.folder / OWN / name).open("rb"), names)
+
+    def lift(self, path: str) -> None:
+        """Let a nested value, such as "agent.model", be asked for as if it were an attribute."""
+        value, rest = [ROOTS], f".{path}"
+        while rest and (number := target(value)) is not None:
+            parts = self.nodes[number]["parts"]
+            labels = [label for label in parts if rest.startswith(label) and rest[len(label) :][:1] in ".["]
+            if not labels:
+                return
+            value, rest = parts[label := max(labels, key=len)], rest[len(label) :]
+        if not rest:
+            self.nodes[ROOTS]["parts"][f".{path}"] = value
 
     def of_actor(self, number: int) -> StateFiles:
         folder = actor_folder(number)

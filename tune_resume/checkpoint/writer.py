@@ -116,17 +116,31 @@ class CheckpointWriter:
 
     def _link(self, pooled: Place, file: Place, chunks: Chunks, entry: FileEntry) -> FileEntry:
         # Linking is only an economy: where the file system refuses it, the bytes are written.
-        with suppress(OSError):
-            os.link(pooled.path, file.path)
-            if check_file(file, entry) is None:
-                return entry
-        Path(file.path).unlink(missing_ok=True)
+        if self._take(pooled, file, entry):
+            return entry
         written = self._write(file, chunks)
         with suppress(OSError):
             pooled.parent.make_folder()
-            Path(pooled.path).unlink(missing_ok=True)
-            os.link(file.path, pooled.path)
+            try:
+                os.link(file.path, pooled.path)
+            except FileExistsError:  # trials that start together write the same bytes at the same time
+                self._take(pooled, file, written)
         return written
+
+    def _take(self, pooled: Place, file: Place, entry: FileEntry) -> bool:
+        """Make `file` a link to the pool's copy, if that is intact. A damaged copy leaves the pool."""
+        link = Path(f"{file.path}.link")
+        try:
+            os.link(pooled.path, link)
+            if check_file(Place.at(link), entry) is None:
+                link.replace(file.path)
+                return True
+            os.unlink(pooled.path)
+        except OSError:
+            pass
+        finally:
+            link.unlink(missing_ok=True)
+        return False
 
     @staticmethod
     def _write(file: Place, chunks: Chunks) -> FileEntry:
@@ -134,7 +148,8 @@ class CheckpointWriter:
             digest, size = xxhash.xxh3_128(), 0
             opened = open(file.path, "wb") if file.is_local else file.fs.open_output_stream(file.path, None)  # noqa: SIM115
             with opened as sink:
-                for chunk in map(memoryview, chunks()):
+                for piece in chunks():
+                    chunk = memoryview(piece)
                     # Block by block, so that the bytes are still in the cache when they are written.
                     for start in range(0, len(chunk), BLOCK):
                         digest.update(chunk[start : start + BLOCK])

@@ -11,6 +11,7 @@ from tune_resume.checkpoint.writer import Chunks
 from tune_resume.state.generators import write_generators
 from tune_resume.state.live import LiveState
 from tune_resume.state.remote import Remote
+from tune_resume.state.request import Request, as_names
 from tune_resume.storage.layout import OWN
 
 ATTRIBUTE = "_tune_resume_state"
@@ -25,8 +26,7 @@ class ActorState:
         return {k: v for k, v in vars(self._instance).items() if k != ATTRIBUTE and not k.startswith("__ray")}
 
     def note_setup(self, not_saved: tuple[str, ...]) -> None:
-        own = getattr(self._instance, "not_saved", ())
-        own = (own,) if isinstance(own, str) else own
+        own = as_names(getattr(self._instance, "not_saved", ()))
         self._state = LiveState((*not_saved, *own), True, self._remote, self._instance)
         self._state.note_setup(self.roots())
 
@@ -38,24 +38,15 @@ class ActorState:
         capture.write(writer := _InMemory())
         return writer.files, capture.pickled, refusals
 
-    def plan(
-        self,
-        data: Files,
-        adapting: bool,
-        allow_missing: tuple[str, ...],
-        only: tuple[str, ...] | None,
-        trusted: bool,
-    ) -> tuple[list[str], list[str]]:
+    def prepare(self, data: Files, request: Request) -> tuple[list[str], list[str]]:
         files = {name: array.tobytes() for name, array in data.items()}
         stored = StateFiles(lambda name: io.BytesIO(files[name]), frozenset(files))
-        only = tuple(self.roots()) if only == ("*",) else only
-        self._plan = self._state.plan(self.roots(), stored, adapting, allow_missing, only, trusted, {})
-        return self._plan.problems, self._plan.notes
+        plan, self._carry_out = self._state.prepare(self.roots(), stored, request, {})
+        return plan.problems, plan.notes
 
     def carry_out(self) -> None:
-        roots = self.roots()
-        generators = self._plan.carry_out(roots)
-        del self._plan
+        generators = self._carry_out(roots := self.roots())
+        del self._carry_out
         for name in self.roots().keys() - roots.keys():
             del vars(self._instance)[name]
         vars(self._instance).update(roots)

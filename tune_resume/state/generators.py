@@ -14,8 +14,9 @@ from tune_resume.state import gradients
 def seed_everything(seed: int) -> None:
     """Imports no framework. torch is seeded when it is first imported, as in the middle of `setup`."""
     seed %= 2**32
-    if keras := sys.modules.get("keras"):
-        keras.utils.set_random_seed(seed)
+    if tensorflow := sys.modules.get("tensorflow"):
+        tensorflow.random.set_seed(seed)
+    if "keras" in sys.modules:
         _keras_globals().set_global_attribute(_KERAS_GENERATOR, None)  # remade from Python's generator
     random.seed(seed)
     np.random.seed(seed)
@@ -69,9 +70,8 @@ def read_generators() -> dict[str, Any]:
         state["torch"] = torch.get_rng_state()
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()
-    if "keras" in sys.modules:
-        if generator := _keras_globals().get_global_attribute(_KERAS_GENERATOR):
-            state["keras"] = np.array(generator.state.numpy())
+    if "keras" in sys.modules and (generator := _keras_globals().get_global_attribute(_KERAS_GENERATOR)):
+        state["keras"] = np.array(generator.state.numpy())
     return state
 
 

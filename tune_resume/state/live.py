@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,23 +18,16 @@ from tune_resume.state.arrays import bytes_of, entry_alone
 from tune_resume.state.build import Builder
 from tune_resume.state.capture import SMALLEST_SHARED, Baseline, Capture
 from tune_resume.state.generators import read_generators, write_generators
-from tune_resume.state.merge import Merge
-from tune_resume.state.pairing import Pairing, is_under
+from tune_resume.state.plan import Plan
+from tune_resume.state.reader import Reader
 from tune_resume.state.remote import Remote
+from tune_resume.state.request import Request, as_names, inside
 from tune_resume.state.staging import Staging
 from tune_resume.state.walk import Walk
 from tune_resume.storage.layout import OWN
 from tune_resume.storage.sealed import plain
 
 logger = logging.getLogger(__name__)
-
-
-def _names(names: Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)  # ("env") is an easy slip
-
-
-def _inside(path: str, names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(name.removeprefix(f"{path}.") for name in names if name.startswith(f"{path}."))
 
 
 class LiveState:
@@ -46,7 +40,7 @@ class LiveState:
         remote: Remote | None = None,
         owner: Any = None,
     ) -> None:
-        self._not_saved, self._strict = frozenset(_names(not_saved)), strict
+        self._not_saved, self._strict = as_names(not_saved), strict
         self._remote, self._owner = remote, owner
         self._baseline = Baseline(self._walk({}, {}, None))
         self._roots: dict[str, Any] = {}
@@ -58,14 +52,14 @@ class LiveState:
         gradients.watch()
         self._roots = dict(roots)
         self._baseline = Baseline(walk := self._walk(self._roots, {}, None))
-        for number, path in self._actors(walk):
-            self._call(walk, number, "note_setup", _inside(path, self._not_saved))
+        for _, handle, path in _actors(walk):
+            self._call(handle, path, "note_setup", inside(path, self._not_saved))
 
     def refusals(self, roots: dict[str, Any]) -> dict[str, str]:
         walk = self._walk(roots, {}, self._baseline.walk)
-        for number, path in self._actors(walk):
+        for _, handle, path in _actors(walk):
             walk.refusals |= {
-                f"{path}.{name}": why for name, why in self._call(walk, number, "refusals").items()
+                f"{path}.{name}": why for name, why in self._call(handle, path, "refusals").items()
             }
         return walk.refusals
 
@@ -93,8 +87,8 @@ class LiveState:
         walk = self._walk(roots, generators, self._baseline.walk)
         self._baseline.release_unreached(walk)
         capture = Capture(walk, self._baseline, generators)
-        for number, path in self._actors(walk):
-            files, pickled, refusals = self._call(walk, number, "capture")
+        for number, handle, path in _actors(walk):
+            files, pickled, refusals = self._call(handle, path, "capture")
             capture.add_actor(number, files, pickled)
             walk.refusals |= {f"{path}.{name}": why for name, why in refusals.items()}
         return capture, walk.refusals
@@ -127,82 +121,59 @@ class LiveState:
         """Restore in place, and return notes for the log. `then` runs before the generators are set."""
         listed, found, self._rebuilt = verified.manifest.files, self._rebuilt, {}
         rebuilt = {name.removeprefix(f"{OWN}/"): found[listed[name].hash] for name in verified.rebuilt}
-        adapting = config is not None and (only is not None or plain(config) != verified.manifest.config)
-        only = None if only is None else _names(only)
-        plan = self.plan(
-            roots, StateFiles.of(verified), adapting, _names(allow_missing), only, allow_pickle, rebuilt
-        )
+        filling, names = only is not None, None if only is None else as_names(only)
+        adapting = config is not None and (filling or plain(config) != verified.manifest.config)
+        request = Request(filling, adapting, allow_pickle, names, as_names(allow_missing), ())
+        plan, carry_out = self.prepare(roots, StateFiles.of(verified), request, rebuilt)
         if plan.problems:
-            raise StateMismatch(_mismatch(verified, plan.problems, context, only is None))
-        generators = plan.carry_out(roots)
+            raise StateMismatch(_mismatch(verified, plan.problems, context, filling))
+        generators = carry_out(roots)
         if then:
             then()
         if generators:
             write_generators(generators)
-        mended = [
-            f"{verified.source.name}/{name} is damaged; setup rebuilt it."
-            for name in sorted(verified.rebuilt)
-        ]
-        return mended + plan.notes
+        return [
+            f"{verified.source.name}/{OWN}/{name} is damaged; setup rebuilt it." for name in rebuilt
+        ] + plan.notes
 
-    def plan(
-        self,
-        roots: dict[str, Any],
-        files: StateFiles,
-        adapting: bool,
-        allow_missing: tuple[str, ...],
-        only: tuple[str, ...] | None,
-        trusted: bool,
-        rebuilt: dict[str, np.ndarray],
-    ) -> Plan:
-        """Touches nothing, except to build a Keras model that is not built yet."""
-        filling = only is not None
-        now = self._walk(dict(roots), {}, None) if filling else self._baseline.walk
+    def prepare(
+        self, roots: dict[str, Any], files: StateFiles, request: Request, rebuilt: dict[str, np.ndarray]
+    ) -> tuple[Plan, Callable[[dict[str, Any]], Any]]:
+        """Touches nothing, except to build a Keras model that is not built yet.
 
-        def skips(path: str) -> bool:
-            if path.endswith("."):  # is anything inside it skipped?
-                return path == "." or any(name.startswith(path) for name in self._not_saved)
-            if only is None or path in self._not_saved:
-                return path in self._not_saved
-            return not (is_under(path, only) or any(is_under(name, [path]) for name in only))
+        The function carries the plan out, and returns the saved state of the global generators.
+        """
+        now = self._walk(dict(roots), {}, None) if request.filling else self._baseline.walk
+        for name in roots if request.filling else ():
+            files.lift(name)
+        plan = Plan(files, now, replace(request, not_saved=self._not_saved))
+        held = [n for n in plan.order if files.nodes[n]["kind"] == "actor" and n in plan.live]
+        actors = [n for n in held if self._prepare_actor(plan, n, files.of_actor(n))]
 
-        pairing = Pairing(files.nodes if filling else files.setup, now.nodes, filling, skips, allow_missing)
-        merge = Merge(files.nodes, files.setup, now.nodes, pairing, filling, adapting)
-        builder = Builder(files, now, pairing, merge, trusted, skips, rebuilt, self._owner)
-        if only is None:
-            builder.check_replaced()
+        def carry_out(roots: dict[str, Any]) -> Any:
             self._baseline.changed.clear()
-        else:
-            pairing.require(only)
-        plan = Plan(builder, list(builder.problems), pairing.notes + merge.notes)
-        for number in builder.order:
-            if files.nodes[number]["kind"] == "actor" and number in builder.live and self._remote:
-                path, handle, inner = (
-                    files.nodes[number]["path"],
-                    builder.live[number],
-                    files.of_actor(number),
-                )
-                data = {name: np.frombuffer(inner.read(name), np.uint8) for name in inner.names}
-                part = None if only is None else _inside(path, only) if not is_under(path, only) else ("*",)
-                arguments = (data, adapting, _inside(path, allow_missing), part, trusted)
-                problems, notes = self._remote.call(handle, path, "plan", *arguments)
-                if problems and pairing.allows(path):
-                    plan.notes.append(pairing.notes[-1])
-                    continue
-                plan.problems += [problem.replace(": ", f": {path}.", 1) for problem in problems]
-                plan.notes += [f"In {path}: {note}" for note in notes]
-                plan.actors.append(lambda h=handle, p=path: self._remote.call(h, p, "carry_out"))  # type: ignore
-        return plan
+            for number in actors:
+                self._call(plan.live[number], files.nodes[number]["path"], "carry_out")
+            return Builder(plan, Reader(files, rebuilt), self._owner).build(roots)
+
+        return plan, carry_out
+
+    def _prepare_actor(self, plan: Plan, number: int, files: StateFiles) -> bool:
+        path = plan.nodes[number]["path"]
+        data = {name: np.frombuffer(files.read(name), np.uint8) for name in files.names}
+        problems, notes = self._call(plan.live[number], path, "prepare", data, plan.request.for_actor(path))
+        if problems and plan.pairing.allows(path):
+            return False
+        plan.problems += [problem.replace(": ", f": {path}.", 1) for problem in problems]
+        plan.notes += [f"In {path}: {note}" for note in notes]
+        return True
 
     def _walk(self, roots: dict[str, Any], generators: dict[str, Any], setup: Walk | None) -> Walk:
         return Walk(roots, generators, setup, self._not_saved, self._remote, self._owner)
 
-    def _actors(self, walk: Walk) -> list[tuple[int, str]]:
-        return [(number, node["path"]) for number, node in enumerate(walk.nodes) if node["kind"] == "actor"]
-
-    def _call(self, walk: Walk, number: int, method: str, *arguments: Any) -> Any:
+    def _call(self, handle: Any, path: str, method: str, *arguments: Any) -> Any:
         assert self._remote
-        return self._remote.call(walk.objects[number], walk.nodes[number]["path"], method, *arguments)
+        return self._remote.call(handle, path, method, *arguments)
 
     def _refuse(self, refusals: dict[str, str]) -> None:
         lines = {path: f"{path} {why}, or list {path!r} in not_saved." for path, why in refusals.items()}
@@ -213,20 +184,14 @@ class LiveState:
         self._warned.update(lines)
 
 
-class Plan:
-    def __init__(self, builder: Builder, problems: list[str], notes: list[str]) -> None:
-        self._builder, self.problems, self.notes = builder, problems, notes
-        self.actors: list[Callable[[], Any]] = []
-
-    def carry_out(self, roots: dict[str, Any]) -> Any:
-        """Returns the saved state of the global generators."""
-        for restore_actor in self.actors:
-            restore_actor()
-        return self._builder.build(roots)
+def _actors(walk: Walk) -> list[tuple[int, Any, str]]:
+    return [
+        (n, walk.objects[n], node["path"]) for n, node in enumerate(walk.nodes) if node["kind"] == "actor"
+    ]
 
 
-def _mismatch(verified: Verified, problems: list[str], context: str, resuming: bool) -> str:
-    if resuming:
+def _mismatch(verified: Verified, problems: list[str], context: str, filling: bool) -> str:
+    if not filling:
         advice = (
             "Resume with the code and config that saved it; or name the parts to do without in "
             "allow_missing; or start a new trial with initialize_from(path, only=...)."

@@ -34,6 +34,6 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
         raise CheckpointDamaged(f"{place.parent}/{error}. Nothing was loaded. {advice}") from None
     if stale := [name for name, obj in objects.items() if roots.get(name) is not obj]:
         raise StateMismatch(
-            f"{', '.join(stale)} in {place} is another kind of object than the one given, which is unchanged. "
+            f"{', '.join(stale)} in {place} is another kind of object than the one given. "
             f"`python -m tune_resume inspect {place}` shows what it holds."
         )

@@ -12,9 +12,16 @@ from tune_resume.checkpoint.state_files import ROOTS, Node, join, target
 from tune_resume.state import values
 from tune_resume.state.kinds.base import ABSENT
 from tune_resume.state.kinds.containers import KEY
-from tune_resume.state.pairing import Pairing, unwrapped
+from tune_resume.state.pairing import CONTAINERS, STATELESS, Pairing, unwrapped
+from tune_resume.state.request import Request
 
 _PATH_OR_DEVICE = re.compile(r"(/|[A-Za-z]:[\\/]|\w+://).*|(cpu|cuda|mps|xpu)(:\d+)?", re.DOTALL)
+_MODES = {
+    ("module", ".training"),
+    ("wrapper", ".training"),
+    ("tensor", ".requires_grad"),
+    ("tensor", ".grad"),
+}
 _SEQUENCES = ("list", "tuple", "deque", "set", "frozenset")
 
 
@@ -38,119 +45,110 @@ def _belongs_to_process(value: Any) -> bool:
 
 class Merge:
     def __init__(
-        self,
-        saved: list[Node],
-        then: list[Node],
-        now: list[Node],
-        pairing: Pairing,
-        filling: bool,
-        adapting: bool,
+        self, saved: list[Node], then: list[Node], now: list[Node], pairing: Pairing, request: Request
     ) -> None:
-        """`adapting`: the config has changed, so what training never changed follows the new setup."""
         self._saved, self._then, self._now, self._pairing = saved, then, now, pairing
-        self.filling, self.adapting = filling, adapting
-        self.notes: list[str] = []
+        self._filling, self._adapting, self._notes = request.filling, request.adapting, pairing.notes
 
     def anchor(self, number: int) -> int | None:
         """A saved node's number in the graph that was paired."""
-        return number if self.filling else self._saved[number].get("origin")
+        return number if self._filling else self._saved[number].get("origin")
 
     def partner(self, number: int) -> int | None:
-        return self._pairing.pairs.get(self.anchor(number))  # type: ignore[arg-type]
+        return self._pairing.pairs.get(self.anchor(number))
 
     def is_untouched(self, number: int) -> bool:
         """Whether the node's own arrays are still the ones that setup built."""
         node = self._saved[number]
-        return (
-            self.is_untouched(node["view"]["of"]) and "origin" in node if "view" in node else "hashes" in node
-        )
+        return "origin" in node and "hashes" in (self._saved[node["view"]["of"]] if "view" in node else node)
 
     def slots(self, number: int) -> dict[str, Any]:
         """The node's parts, each a saved value or a `Live` one."""
         node, partner = self._saved[number], self.partner(number)
         saved = {label: v for label, v in node["parts"].items() if not self._lost_its_key(node, label)}
-        if partner is None or "columns" in node or "columns" in self._now[partner]:
+        if partner is None:
             return saved
-        now = self._now[partner]["parts"]
+        now, items = self._now[partner]["parts"], {}
         then = self._then[node["origin"]]["parts"] if "origin" in node else {}
-        if self.filling:
-            return self._when_filling(number, saved, then, now)
-        follows = self.adapting or self._pairing.excused
-        if node["kind"] in _SEQUENCES and not follows and list(then) != list(now):
-            return saved
-        slots = {}
-        for label, value in saved.items():
-            old, new = then.get(label, ABSENT), now.get(label, ABSENT)
-            if (node["origin"], label) not in self._pairing.skipped:
-                slots[label] = self._choose(node, label, value, old, new, follows)
-        added = {
-            label: Live(value) for label, value in now.items() if label not in then and label not in saved
-        }
-        return {label: value for label, value in (slots | added).items() if value is not ABSENT}
+        follows = self._adapting or self._pairing.excused
+        uneven = node["kind"] in _SEQUENCES and not (follows or self._filling) and list(then) != list(now)
+        if uneven or "columns" in node or "columns" in self._now[partner]:
+            # Its items do not line up with setup's, so they are taken as saved.
+            items = {label: value for label, value in saved.items() if label[0] != ":"}
+            saved, then, now = (
+                {k: v for k, v in parts.items() if k[0] == ":"} for parts in (saved, then, now)
+            )
+        if self._filling:
+            slots = {
+                k: self._fill(number, k, v, then.get(k, ABSENT), now.get(k, ABSENT)) for k, v in saved.items()
+            }
+            refilled = node["kind"] in CONTAINERS and number != ROOTS
+            slots |= {k: Live(v) for k, v in now.items() if k not in saved and not refilled}
+        else:
+            slots = {
+                label: self._choose(
+                    node, label, value, then.get(label, ABSENT), now.get(label, ABSENT), follows
+                )
+                for label, value in saved.items()
+                if (node["origin"], label) not in self._pairing.skipped
+            }
+            slots |= {k: Live(v) for k, v in now.items() if k not in then and k not in saved}
+        slots = {label: value for label, value in slots.items() if value is not ABSENT}
+        if (
+            node["kind"] == "module"
+            and slots.keys() <= now.keys()
+            and (self._filling or list(saved) == list(then))
+        ):
+            return {label: slots[label] for label in now if label in slots}  # the code orders the layers
+        return items | slots
 
     def _choose(self, node: Node, label: str, value: Any, old: Any, new: Any, follows: bool) -> Any:
-        path = join(node["path"], label)
-        if old is ABSENT or self._agree(old, new) and not self._is_rate(node, label):
+        agree = old is ABSENT or self._agree(old, new)
+        if agree and not (old is not ABSENT and self._is_rate(node, label)):
             return value
-        if self._is_as_at_setup(value, old):
-            if follows if target(old) is not None else self.adapting:
-                return ABSENT if new is ABSENT else Live(new)
-            if target(old) is not None or target(new) is not None:
-                kept = target(old) in self._pairing.pairs  # it is still there, and setup chose another
-                return value if kept else ABSENT if new is ABSENT else Live(new)
-            if _belongs_to_process(old) and new is not ABSENT:
-                return Live(new)
-            if new is ABSENT and node["path"] == "":
-                return ABSENT
-            if new is not ABSENT and not self._agree(old, new):
-                self.notes.append(
-                    f"{path} keeps the checkpoint's {_show(value)}; setup now gives {_show(new)}."
+        path, live = join(node["path"], label), ABSENT if new is ABSENT else Live(new)
+        if not self._is_as_at_setup(value, old):
+            if (factor := self._rate_factor(node, label, old, new)) is not None:
+                return values.encode(values.decode(value) * factor)
+            if self._adapting and not agree and "_last_lr" not in path:  # a scheduler's copy of the rate
+                self._notes.append(
+                    f"The new config makes {path} {_show(new)} instead of {_show(old)}, but training has "
+                    f"changed it since, so it keeps {_show(value)}. To apply the config, work the value out "
+                    "from self.config in each step."
                 )
             return value
-        if self.adapting and (factor := self._rate_factor(node, label, old, new)) is not None:
-            return values.encode(values.decode(value) * factor)
-        if self.adapting and not self._agree(old, new) and "_last_lr" not in path:
-            self.notes.append(
-                f"The new config makes {path} {_show(new)} instead of {_show(old)}, but training has changed it "
-                f"since, so it keeps {_show(value)}. To apply the config, work it out from self.config in step."
-            )
+        if target(old) is not None:
+            # If the object is still there and the code is the same, setup just chose another at random.
+            return value if target(old) in self._pairing.pairs and not follows else live
+        if self._adapting or target(new) is not None or (new is ABSENT and not node["path"]):
+            return live
+        if new is not ABSENT and _belongs_to_process(old):
+            return live
+        if new is not ABSENT:
+            self._notes.append(f"{path} keeps the checkpoint's {_show(value)}; setup now gives {_show(new)}.")
         return value
 
-    def _when_filling(
-        self, number: int, saved: dict[str, Any], then: dict[str, Any], now: dict[str, Any]
-    ) -> Any:
-        kind, slots = self._saved[number]["kind"], {}
-        for label, value in saved.items():
-            new, inner = now.get(label, ABSENT), target(value)
-            untouched = label in then and self._is_as_at_setup(value, then[label])
-            stateless = inner is not None and self._saved[inner]["kind"] in (
-                "named",
-                "left_out",
-                "method",
-                "owner",
+    def _fill(self, number: int, label: str, value: Any, old: Any, new: Any) -> Any:
+        """Filling by hand brings what was learned. Modes, hooks and settings stay the caller's."""
+        kind, inner = self._saved[number]["kind"], target(value)
+        live = ABSENT if new is ABSENT else Live(new)
+        if (number, label) in self._pairing.skipped or (kind, label) in _MODES:
+            return live
+        if kind in ("module", "keras") and label[0] == ":":  # hooks, and how it was compiled
+            return live
+        if (kind, label) == ("keras", ".optimizer") and (self._adapting or target(new) is None):
+            return live
+        untouched = old is not ABSENT and self._is_as_at_setup(value, old)
+        if inner is None:
+            is_setting = self._adapting or kind in ("module", "keras") or _belongs_to_process(value)
+            return (
+                live if untouched and is_setting and (new is not ABSENT or kind not in CONTAINERS) else value
             )
-            settings = self.adapting or kind in ("module", "keras") or _belongs_to_process(value)
-            if (
-                (number, label) in self._pairing.skipped
-                or (
-                    kind in ("module", "wrapper", "tensor")
-                    and label in (".training", ".requires_grad", ".grad")
-                )
-                or (kind in ("module", "keras") and label[0] == ":")  # hooks, and how it was compiled
-                or (kind == "keras" and label == ".optimizer" and (self.adapting or target(new) is None))
-                or (untouched and settings and (inner is None or (new is ABSENT and kind == "module")))
-                or (stateless and number != ROOTS and (new is not ABSENT or (untouched and kind == "module")))
-            ):
-                slots[label] = ABSENT if new is ABSENT else Live(new)
-            elif inner is not None and self._is_wrapped(inner, new):
-                slots[label] = Live(new, unwrapped(self._saved, inner))
-            else:
-                slots[label] = value
-        if number == ROOTS or kind not in (*_SEQUENCES, "dict", "OrderedDict", "defaultdict"):
-            slots |= {
-                label: Live(value) for label, value in now.items() if label not in saved and label != ".grad"
-            }
-        return {label: value for label, value in slots.items() if value is not ABSENT}
+        if new is ABSENT:
+            return ABSENT if untouched and kind == "module" else value
+        if self._saved[inner]["kind"] in STATELESS and number != ROOTS:
+            return live
+        return Live(new, unwrapped(self._saved, inner)) if self._is_wrapped(inner, new) else value
 
     def _is_wrapped(self, number: int, new: Any) -> bool:
         if (partner := target(new)) is None or unwrapped(self._saved, number) not in self._pairing.pairs:
@@ -175,7 +173,7 @@ class Merge:
         return _same(value, old)
 
     def _is_rate(self, node: Node, label: str) -> bool:
-        return self.adapting and (label == ":lr" or (label == ".lr" and ".params" in node["parts"]))
+        return self._adapting and (label == ":lr" or (label == ".lr" and ".params" in node["parts"]))
 
     def _rate_factor(self, node: Node, label: str, old: Any, new: Any) -> float | None:
         """A scheduled learning rate goes on from the same point of the schedule, scaled to the new start."""

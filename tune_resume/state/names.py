@@ -4,10 +4,14 @@ import enum
 import importlib
 import sys
 import types
+from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
+from tune_resume.checkpoint.state_files import Node
 from tune_resume.state.kinds.base import ABSENT, class_name
 
 # The global generators. An object that holds one must still hold that very one after a restore.
@@ -53,7 +57,8 @@ def find(name: str) -> Any:
     if (found := _loaded(name)) is not ABSENT:
         return found
     # Ray sends a script's classes to its workers by value, and local classes are in no module.
-    classes, queue = {}, [object]
+    classes: dict[str, type] = {}
+    queue = [object]
     while queue:
         for cls in type.__subclasses__(queue.pop()):
             if classes.get(key := class_name(cls)) is not cls:
@@ -61,3 +66,20 @@ def find(name: str) -> Any:
                 queue.append(cls)
     outer, _, member = name.rpartition(".")
     return classes.get(name, _attribute(classes[outer], member) if outer in classes else ABSENT)
+
+
+def safe_to_build(nodes: list[Node], objects: list[Any], classes_of_rows: set[type]) -> dict[str, Any]:
+    """What a checkpoint may name without being trusted: plain data, torch's layers, and what is in use."""
+    classes = [dict, list, tuple, set, frozenset, int, float, types.SimpleNamespace, *classes_of_rows]
+    classes += [Counter, OrderedDict, defaultdict, deque]
+    classes += [np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64]
+    if torch := sys.modules.get("torch"):
+        classes += [torch.Tensor, torch.nn.Parameter]
+        classes += [getattr(torch.nn.modules, name) for name in torch.nn.modules.__all__]
+    found = {class_name(cls): cls for cls in classes}
+    for node, obj in zip(nodes, objects, strict=True):
+        if obj is not None and node["kind"] == "named":
+            found[node["name"]] = obj
+        elif obj is not None and node["kind"] not in ("left_out", "pickle", "owner", "actor"):
+            found[class_name(type(obj))] = type(obj)
+    return found

@@ -1,42 +1,31 @@
 """Match a stored graph with a live one, place by place, and list where they do not fit."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tune_resume.checkpoint.state_files import ROOTS, Node, describe, join, target
 from tune_resume.state import values
 from tune_resume.state.kinds.base import ABSENT
+from tune_resume.state.request import Request, is_under
 from tune_resume.state.walk import MODELS
 
-_STATELESS = frozenset({"left_out", "owner", "lock", "logger", "named", "method"})
+STATELESS = frozenset({"left_out", "owner", "lock", "logger", "named", "method"})
 _WEIGHTY = frozenset({"tensor", "array", "actor"})
 _MEANING = {"missing": "the code has it, the checkpoint does not", "unexpected": "only the checkpoint has it"}
-_CONTAINERS = frozenset({"dict", "OrderedDict", "defaultdict", "list", "tuple", "deque", "set", "frozenset"})
+CONTAINERS = frozenset({"dict", "OrderedDict", "defaultdict", "list", "tuple", "deque", "set", "frozenset"})
 _DICTS = frozenset({"dict", "OrderedDict", "defaultdict"})
-
-
-def is_under(path: str, names: Any) -> bool:
-    return any(path == name or (path.startswith(name) and path[len(name)] in ".[:") for name in names)
 
 
 class Pairing:
     """`stored` is what setup built at the save or, when `filling` objects by hand, the saved state itself."""
 
-    def __init__(
-        self,
-        stored: list[Node],
-        live: list[Node],
-        filling: bool,
-        skips: Callable[[str], bool],
-        allow_missing: tuple[str, ...],
-    ) -> None:
-        self._stored, self._live, self._filling = stored, live, filling
-        self._skips, self._allowed = skips, allow_missing
-        self.pairs: dict[int, int] = {ROOTS: ROOTS}
+    def __init__(self, stored: list[Node], live: list[Node], request: Request) -> None:
+        self._stored, self._live, self._request, self._filling = stored, live, request, request.filling
+        self.pairs: dict[int | None, int] = {ROOTS: ROOTS}
         self._taken = {ROOTS}
         self.skipped: set[tuple[int, str]] = set()  # slots that stay as they are
-        self.misfits: dict[int, str] = {}  # paired, but of another shape or class
+        self.misfits: dict[int | None, str] = {}  # paired, but of another shape or class
         self.problems: list[str] = []
         self.notes: list[str] = []
         self.excused = False
@@ -46,17 +35,18 @@ class Pairing:
         self._models: deque[tuple[int, int, str]] = deque()  # go first, as in the walk
         while waiting := self._models or self._queue:
             self._compare(*waiting.popleft())
-        self._reported: tuple[set[int], set[int]] = (set(self.pairs), set(self._taken))
+        self._reported: tuple[set[Any], set[int]] = (set(self.pairs), set(self._taken))
         for slot in self._odd:
             self._explain(*slot)
+        self._require(request.only or ())
 
     def allows(self, path: str) -> bool:
-        if allowed := is_under(path, self._allowed):
+        if allowed := is_under(path, self._request.allow_missing):
             self.excused = True
             self.notes.append(f"{path} does not match the checkpoint, and stays as setup made it.")
         return allowed
 
-    def require(self, names: tuple[str, ...]) -> None:
+    def _require(self, names: tuple[str, ...]) -> None:
         """A name that neither side has is a slip, which would otherwise load nothing in silence."""
         actors = [node["path"] for node in self._stored if node["kind"] == "actor"]
         held = ", ".join(label[1:] for label in self._stored[ROOTS]["parts"])
@@ -70,7 +60,9 @@ class Pairing:
             slot = join(path, label)
             if self._filling and label in before:
                 self._visited.add(slot)
-            if self._skips(slot):
+            # A root that is only on the way to a lifted name, such as "agent.model", is not asked for.
+            passed = old == ROOTS and label not in now and slot not in (self._request.only or [slot])
+            if passed or self._request.skips(slot):
                 self.skipped.add((old, label))
             elif not self._pair(a := before.get(label, ABSENT), b := now.get(label, ABSENT), slot, old):
                 self._odd.append((slot, old, a, b))
@@ -93,7 +85,7 @@ class Pairing:
         self.pairs[old] = new
         self._taken.add(new)
         if misfit := self._misfit(before, now):
-            self.misfits[old] = f"{path} is {misfit}"
+            self.misfits[old] = f"{'reshaped' if 'shape' in before else 'replaced'}: {path} is {misfit}"
         if before["kind"] in MODELS:
             self._models.append((old, new, path))
         elif not misfit:
@@ -106,7 +98,7 @@ class Pairing:
             converts = self._filling and before["kind"] != "array"
             fits = lazy or (before["shape"] == now["shape"] and (converts or before["dtype"] == now["dtype"]))
         else:
-            by_contents = before["kind"] in MODELS | _STATELESS | _CONTAINERS
+            by_contents = before["kind"] in MODELS | STATELESS | CONTAINERS
             fits = by_contents or _short_class(before) == _short_class(now)
         return None if fits else f"{describe(before)} in the checkpoint, {describe(now)} now"
 
@@ -140,7 +132,7 @@ class Pairing:
         how, graph, value = ("missing", self._live, b) if a is ABSENT else ("unexpected", self._stored, a)
         if (number := target(value)) is None:
             return [(path, how, repr(values.decode(value)))]
-        harmless = graph[number]["kind"] in _STATELESS | {"dataset"} and not self._filling
+        harmless = graph[number]["kind"] in STATELESS | {"dataset"} and not self._filling
         return [] if harmless else [(path, how, describe(graph[number]))]
 
     def _unpaired(self, side: int, value: Any) -> Iterator[Node]:

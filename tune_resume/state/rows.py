@@ -10,6 +10,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -74,8 +75,9 @@ class Packer:
     def _column(self, items: list[Any], depth: int) -> Column:
         groups: dict[Hashable, list[int]] = defaultdict(list)
         types = set(map(type, items))
-        if len(types) == 1 and (cls := types.pop()) in (bool, float, str):
-            return self._uniform(("scalars", cls), items, depth)
+        if len(types) == 1 and (cls := types.pop()) in (bool, int, float, str):
+            with suppress(OverflowError):
+                return self._uniform(("scalars", cls), items, depth)
         met: set[int] = set()
         for position, item in enumerate(items):
             groups[self._form(item, depth, met)].append(position)
@@ -185,23 +187,20 @@ def classes_in(columns: list[Column]) -> Iterator[str]:
 
 
 class Unpacker:
-    """`rows` gets the mutable items, at the numbers that `Packer` gave them."""
+    """`read` fills memory from the holder's nth array; `part` and `row` give what a column refers to."""
 
     def __init__(
         self,
-        rows: dict[int, Any],
-        first_row: int,
-        parts: Parts,
         classes: dict[str, Any],
-        read: Callable[[int, np.ndarray], object],
+        read: Callable[[np.ndarray, int], object],
+        part: Callable[[str], Any],
         row: Callable[[int], Any],
     ) -> None:
-        self._rows, self._next, self._parts, self._classes = rows, first_row, parts, classes
-        self._read, self._row = read, row
+        self._classes, self._read, self._part, self._row = classes, read, part, row
         self._made: dict[int, list[Any]] = {}  # by id of the column
 
-    def make_rows(self, columns: list[Column]) -> None:
-        """Comes first, since a column may refer to the rows of a later one."""
+    def make_rows(self, columns: list[Column]) -> Iterator[Any]:
+        """The mutable items, in `Packer`'s order. They come first, since any column may refer to them."""
         for column in columns:
             items = []
             if column["form"] == "arrays":
@@ -212,10 +211,9 @@ class Unpacker:
             elif column["form"] == "records":
                 kind, cls = kind_named(column["kind"]), self._classes[column["class"]]
                 items = [kind.empty(cls) for _ in range(column["count"])]
-            self._rows.update(enumerate(items, self._next))
-            self._next += len(items)
             self._made[id(column)] = items
-            self.make_rows(column.get("columns", []))
+            yield from items
+            yield from self.make_rows(column.get("columns", []))
 
     def column(self, column: Column) -> list[Any]:
         form = column["form"]
@@ -224,7 +222,7 @@ class Unpacker:
         if form == "values":
             return list(map(values.decode, json.loads(self._array(column).tobytes())))
         if form == "parts":
-            return [self._parts.get(label) for label in column["labels"]]
+            return list(map(self._part, column["labels"]))
         if form == "scalars":
             return self._array(column).tolist()
         if form == "numpy_scalars":
@@ -250,7 +248,7 @@ class Unpacker:
 
     def _array(self, stored: Column) -> np.ndarray:
         array = np.empty(stored["shape"], values.dtype_from_text(stored["dtype"]))
-        self._read(stored["data"], bytes_of(array))
+        self._read(bytes_of(array), stored["data"])
         return array
 
     def _tensor(self, stored: Column) -> Any:
@@ -259,5 +257,5 @@ class Unpacker:
         from tune_resume.state.kinds.tensors import usable
 
         tensor = torch.empty(stored["shape"], dtype=values.torch_dtype(stored["dtype"]), device="cpu")
-        self._read(stored["data"], bytes_of(tensor))
+        self._read(bytes_of(tensor), stored["data"])
         return tensor.to(usable(stored["device"]))

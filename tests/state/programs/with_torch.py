@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 
 import numpy as np
 import torch
@@ -57,10 +58,10 @@ class EvalSubmodule(Base):
 
 
 class Loaders(Base):
-    """Shuffling loaders over a random split, one with its own generator."""
+    """Shuffling loaders over a split that differs in every process, one with its own generator."""
 
     def more(self):
-        first, second = random_split(data(), [16, 8])
+        first, second = random_split(data(), [16, 8], torch.Generator().manual_seed(os.getpid()))
         self.loaders = [
             DataLoader(first, 4, shuffle=True),
             DataLoader(second, 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
@@ -68,6 +69,16 @@ class Loaders(Base):
 
     def step(self):
         return {"value": [self.learn(x) for loader in self.loaders for x, _ in loader]}
+
+
+class SeededSplit(Base):
+    """A random split of random data, which the trial's seed makes again."""
+
+    def more(self):
+        self.data = random_split(data(), [16, 8])[1]
+
+    def step(self):
+        return {"value": self.learn(self.data[:][0])}
 
 
 class Noisy(Dataset):

@@ -9,6 +9,7 @@ import random
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Executor
 
 import numpy as np
@@ -76,7 +77,13 @@ _BY_NAME = {
     ),
     **dict.fromkeys(
         (
-            *("threading.Thread", "threading.Event", "threading.Condition", "threading.Semaphore"),
+            *(
+                "_thread._local",
+                "threading.Thread",
+                "threading.Event",
+                "threading.Condition",
+                "threading.Semaphore",
+            ),
             *("tempfile.TemporaryDirectory", "tempfile._TemporaryFileWrapper", "_socket.socket"),
             *("subprocess.Popen", "multiprocessing.Pool", "_csv.writer", "csv.DictWriter", "psutil.Process"),
             *("torch.SummaryWriter", "tensorboardX.SummaryWriter", "tqdm.tqdm", "wandb.Run"),
@@ -95,11 +102,10 @@ def kind_named(name: str) -> Kind:
     return KINDS[name]
 
 
-@functools.lru_cache(4096)
-def kind_of(cls: type) -> Kind:
+def _kind_of(cls: type) -> Kind:
     if cls in _EXACTLY:
         return _EXACTLY[cls]
-    if issubclass(cls, _CODE):
+    if issubclass(cls, _CODE) or cls.__name__ == "_lru_cache_wrapper":
         return process.NAMED
     if issubclass(cls, _PROCESS):
         return process.LEFT_OUT
@@ -123,5 +129,7 @@ def kind_of(cls: type) -> Kind:
         return objects.GETSTATE if objects.overrides(cls, "__getstate__", "__setstate__") else objects.OBJECT
     return objects.STATE_DICT if hasattr(cls, "load_state_dict") else objects.PICKLE
 
+
+kind_of: Callable[[type], Kind] = functools.lru_cache(4096)(_kind_of)
 
 __all__ = ["DATASET", "kind_named", "kind_of"]

@@ -10,6 +10,7 @@ from tune_resume.state.arrays import Array
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
+    from tune_resume.state.plan import Plan
     from tune_resume.state.walk import Walk
 
 # Values by label. A label is the end of a path: ".name", "[3]", or ":maxlen" for what has no name.
@@ -47,14 +48,14 @@ class Kind:
         """Add to the node what `create` needs. Returns what the object holds."""
         return self.parts(obj), []
 
-    def prepare(self, number: int, builder: Builder) -> None:
-        """Before anything is touched: find what `create` will need, or tell the builder what is wrong."""
-        if self.has_class and not builder.keeps_class(number):
-            builder.find_class(number, builder.nodes[number]["class"])
+    def prepare(self, number: int, plan: Plan) -> None:
+        """Before anything is touched: find what `create` will need, or tell the plan what is wrong."""
+        if self.has_class and not plan.keeps_class(number):
+            plan.find(number, plan.nodes[number]["class"])
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
         """`live` is the object to restore in place, or `ABSENT`."""
-        return self.empty(builder.class_of(number)) if live is ABSENT else live
+        return self.empty(builder.plan.class_of(number)) if live is ABSENT else live
 
     def empty(self, cls: Any) -> Any:
         return object.__new__(cls)

@@ -58,7 +58,7 @@ class Container(Kind):
         (items,) = builder.columns(number) or self.split(parts)
         if live is not ABSENT and list(map(id, items)) == list(map(id, self.columns(live)[0])):
             return live
-        obj = self.base.__new__(builder.class_of(number), items)
+        obj = self.base.__new__(builder.plan.class_of(number), items)
         if extras := undotted(parts, ":"):
             vars(obj).update(extras)
         return obj

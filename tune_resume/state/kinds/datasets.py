@@ -1,4 +1,4 @@
-"""A dataset is left out, except for its generators and whatever training has changed in it."""
+"""A dataset is left out, except for its generators, a split's indices, and what training has changed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import values
 from tune_resume.state.arrays import Array, entry_alone
-from tune_resume.state.kinds.base import Kind, Parts, undotted
+from tune_resume.state.kinds.base import Kind, Parts, class_name, undotted
 from tune_resume.state.kinds.objects import OBJECT, attributes, set_attributes
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ class Dataset(Kind):
         current = attributes(obj)
         # The values are kept with their marks, so that no other object can get their ids.
         at_setup = walk.memory.setdefault(id(obj), {})
-        parts = {}
+        parts, is_split = {}, class_name(type(obj)) == "torch.utils.data.dataset:Subset"
         for name, value in current.items():
-            if walk.kind_name(value) in _ALWAYS_SAVED:
+            if walk.kind_name(value) in _ALWAYS_SAVED or (name == "indices" and is_split):
                 parts["." + name] = value
             elif walk.at_setup:
                 at_setup[name] = (_mark(value), value)

@@ -16,6 +16,7 @@ from tune_resume.storage.sealed import plain
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
+    from tune_resume.state.plan import Plan
     from tune_resume.state.walk import Walk
 
 _TRACKED = (keras.Layer, keras.Variable, keras.random.SeedGenerator, keras.KerasTensor)
@@ -44,6 +45,10 @@ def _settings(layer: Any) -> dict[str, Any]:
     return found
 
 
+def _blank(node: Node) -> Any:
+    return keras.Variable("zeros", tuple(node["sides"]), node["element"], name=node["name"])
+
+
 class Variable(Kind):
     has_class = False
 
@@ -56,10 +61,7 @@ class Variable(Kind):
         return self.parts(obj), []
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
-        node = builder.nodes[number]
-        if live is ABSENT:
-            return keras.Variable("zeros", tuple(node["sides"]), node["element"], name=node["name"])
-        return live
+        return _blank(builder.nodes[number]) if live is ABSENT else live
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         if parts[".value"] is not obj.value:
@@ -102,48 +104,50 @@ class Holder(Kind):
             node["custom"] = sorted(name for name in classes if not name.startswith("keras."))
         return parts, []
 
-    def prepare(self, number: int, builder: Builder) -> None:
-        node = builder.nodes[number]
-        if number in builder.live or self._make(number, builder):
-            self.build(builder.live[number], node, builder)
-            self._adopt(number, builder)
+    def prepare(self, number: int, plan: Plan) -> None:
+        node = plan.nodes[number]
+        if number in plan.live or self._make(number, plan):
+            self.build(plan.live[number], node, plan)
+            self._adopt(number, plan)
 
-    def _make(self, number: int, builder: Builder) -> bool:
-        node, before = builder.nodes[number], len(builder.problems)
-        builder.needs_trust(number, "is a Keras object that was not given")
+    def _make(self, number: int, plan: Plan) -> bool:
+        node, before = plan.nodes[number], len(plan.problems)
+        plan.needs_trust(number, "is a Keras object that was not given")
         for name in node.get("custom", ()):
-            builder.find_class(number, name)
+            plan.find(number, name)
         if "config" not in node:
-            builder.problem(f"unexpected: {node['path']}: only the checkpoint has it")
-        if len(builder.problems) == before:
-            custom = {builder.found[name].__name__: builder.found[name] for name in node["custom"]}
-            builder.live[number] = keras.saving.deserialize_keras_object(node["config"], custom, False)
-        return number in builder.live
+            plan.problems.append(f"unexpected: {node['path']}: only the checkpoint has it")
+        if len(plan.problems) == before:
+            custom = {plan.found[name].__name__: plan.found[name] for name in node["custom"]}
+            plan.live[number] = keras.saving.deserialize_keras_object(node["config"], custom, False)
+        return number in plan.live
 
-    def build(self, obj: Any, node: Node, builder: Builder) -> None:
+    def build(self, obj: Any, node: Node, plan: Plan) -> None:
         for index, config in enumerate(node.get("builds", ())):
             layers = _layers(obj)  # a layer may make others when it is built
             if config and index < len(layers) and not layers[index].built:
                 layers[index].build_from_config(_with_tuples(config))
 
-    def _adopt(self, number: int, builder: Builder) -> None:
+    def _adopt(self, number: int, plan: Plan) -> None:
         """Restore into the variables and metrics that the object has made for itself."""
-        node, now = builder.nodes[number], self.parts(builder.live[number])
+        node, now = plan.nodes[number], self.parts(plan.live[number])
         for label in {**node["parts"], **now}:
             path, inner, live = node["path"] + label, target(node["parts"].get(label)), now.get(label)
             if isinstance(live, keras.Metric) and inner is not None:
-                builder.live.setdefault(inner, live)
+                plan.live.setdefault(inner, live)
             elif not label.startswith(".variables["):
                 continue
             elif inner is None or live is None:
-                builder.differs(path, "missing" if inner is None else "unexpected", "a Keras variable")
-            elif (saved := builder.nodes[inner]["sides"]) != list(live.shape):
-                if inner not in builder.live:  # or the pairing has told of it
-                    builder.problem(f"reshaped: {path} is {saved} in the checkpoint, {list(live.shape)} now")
-            elif builder.live.setdefault(inner, live) is not live:
-                builder.problem(f"unshared: {path} was also another model's. Make both models in setup")
+                plan.pairing.differs(path, "missing" if inner is None else "unexpected", "a Keras variable")
+            elif (saved := plan.nodes[inner]["sides"]) != list(live.shape):
+                if inner not in plan.live:  # or the pairing has told of it
+                    plan.problems.append(
+                        f"reshaped: {path} is {saved} in the checkpoint, {list(live.shape)} now"
+                    )
+            elif plan.live.setdefault(inner, live) is not live:
+                plan.problems.append(f"unshared: {path} was also another model's. Make both models in setup")
             elif keras.backend.backend() == "torch":
-                builder.live.setdefault(builder.nodes[inner]["parts"][".value"][0], live.value)
+                plan.live.setdefault(plan.nodes[inner]["parts"][".value"][0], live.value)
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         # Outermost first, since setting `trainable` also sets it on the layers inside.
@@ -189,13 +193,13 @@ class Optimizer(Holder):
         parts, _ = super().describe(obj, node, walk)
         return parts | {f":trains[{i}]": v for i, v in enumerate(obj._trainable_variables)}, []
 
-    def build(self, obj: Any, node: Node, builder: Builder) -> None:
+    def build(self, obj: Any, node: Node, plan: Plan) -> None:
         trained = [value[0] for label, value in node["parts"].items() if label.startswith(":trains[")]
         if trained and not obj.built:
             for number in trained:
-                if number not in builder.live:
-                    builder.live[number] = VARIABLE.create(ABSENT, number, builder)
-            obj.build([builder.live[number] for number in trained])
+                if number not in plan.live:
+                    plan.live[number] = _blank(plan.nodes[number])
+            obj.build([plan.live[number] for number in trained])
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         super().fill(obj, parts, node)

@@ -13,6 +13,7 @@ from tune_resume.state.kinds.objects import OBJECT, PICKLE, STATE_DICT, Object, 
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
+    from tune_resume.state.plan import Plan
     from tune_resume.state.walk import Walk
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -52,8 +53,10 @@ class Module(Kind):
         return module
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
-        if live is not ABSENT and not builder.keeps_class(number):  # as a lazy module's does when it is built
-            live.__class__ = builder.class_of(number)
+        if live is not ABSENT and not builder.plan.keeps_class(
+            number
+        ):  # as a lazy module's does when it is built
+            live.__class__ = builder.plan.class_of(number)
         return super().create(live, number, builder)
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
@@ -61,14 +64,7 @@ class Module(Kind):
         saved = {name: table for table, names in zip(_TABLES, node["tables"], strict=True) for name in names}
         homes = {name: table for table in _TABLES for name in state[table]} | saved
         for table in _TABLES:
-            # A module that has gained or lost members under `allow_missing` keeps its own order.
-            names = (
-                state[table]
-                if all(n in state[table] for n in rest if homes.get(n) == table)
-                and state[table].keys() - saved.keys()
-                else list(rest)
-            )
-            members = {name: rest.pop(name) for name in names if name in rest and homes.get(name) == table}
+            members = {name: rest.pop(name) for name in list(rest) if homes.get(name) == table}
             state[table].clear()
             state[table].update(members)
         set_attributes(obj, rest, [name for name in state if name not in rest and name not in _MACHINERY])
@@ -102,9 +98,9 @@ class Wrapper(Module):
     def create(self, live: Any, number: int, builder: Builder) -> Any:
         return live
 
-    def prepare(self, number: int, builder: Builder) -> None:
-        if number not in builder.live:
-            builder.problem(f"{builder.nodes[number]['path']} is a wrapper, which only your code can make")
+    def prepare(self, number: int, plan: Plan) -> None:
+        if number not in plan.live:
+            plan.problems.append(f"{plan.nodes[number]['path']} is a wrapper, which only your code can make")
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         for label, value in self.parts(obj).items():

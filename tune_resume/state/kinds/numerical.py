@@ -40,14 +40,19 @@ class NumpyArray(Kind):
         if "view" in node:
             memory = bytes_of(builder.object(node["view"]["of"]))
             saved = np.ndarray(shape, dtype, memory, node["view"]["offset"], node["view"]["strides"])
-            if not fits or (not builder.filling and live.ctypes.data != saved.ctypes.data):
+            if not fits or (not builder.plan.request.filling and live.ctypes.data != saved.ctypes.data):
                 return saved
-        elif fits and live.flags.writeable and live.flags.c_contiguous and not builder.was_view(number):
-            builder.read_soon(number, memory_of(live))
+        elif (
+            fits
+            and live.flags.writeable
+            and live.flags.c_contiguous
+            and not builder.plan.left_its_base(number)
+        ):
+            builder.reader.read_soon(number, memory_of(live))
             return live
         else:
             saved = np.empty(shape, dtype)
-            builder.read(number, into=bytes_of(saved))
+            builder.reader.read(number, bytes_of(saved))
             if order := node.get("order"):
                 saved = saved.transpose(order).copy().transpose(np.argsort(order))
         if fits and live.flags.writeable:

@@ -18,6 +18,7 @@ from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, u
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
+    from tune_resume.state.plan import Plan
     from tune_resume.state.walk import Walk
 
 
@@ -117,15 +118,18 @@ class Pickle(Kind):
             ) from None
         return dict(shared.values()), [np.frombuffer(stream.getbuffer(), np.uint8)]
 
-    def prepare(self, number: int, builder: Builder) -> None:
-        builder.needs_trust(number, "is pickled")
+    def prepare(self, number: int, plan: Plan) -> None:
+        plan.needs_trust(number, "is pickled")
 
     def make(self, live: Any, number: int, parts: Parts, builder: Builder) -> Any:
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, label: str) -> Any:
                 return parts.get(label)
 
-        return Unpickler(io.BytesIO(builder.read(number).data)).load()
+        saved = builder.reader.read(number).data
+        if live is not ABSENT and not parts and cloudpickle.dumps(live, 4) == saved:
+            return live  # a closure may hold it too
+        return Unpickler(io.BytesIO(saved)).load()
 
 
 class Bytes(Kind):
@@ -138,8 +142,8 @@ class Bytes(Kind):
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
         if live is ABSENT or self._base is bytes:
-            return self._base(builder.read(number).data)
-        live[:] = builder.read(number).data
+            return self._base(builder.reader.read(number).data)
+        live[:] = builder.reader.read(number).data
         return live
 
 
@@ -152,7 +156,7 @@ class Text(Kind):
         return {}, [np.frombuffer(obj.encode(errors="surrogatepass"), np.uint8)]
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
-        return str(builder.read(number).data, errors="surrogatepass")
+        return str(builder.reader.read(number).data, errors="surrogatepass")
 
 
 TEXT = Text("str")

@@ -17,6 +17,7 @@ from tune_resume.state.kinds.objects import PICKLE
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
+    from tune_resume.state.plan import Plan
     from tune_resume.state.walk import Walk
 
 _LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
@@ -25,7 +26,7 @@ _LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
 class LeftOut(Kind):
     """Keeps what `setup` built."""
 
-    def prepare(self, number: int, builder: Builder) -> None:
+    def prepare(self, number: int, plan: Plan) -> None:
         pass
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
@@ -65,12 +66,12 @@ class Named(LeftOut):
         node["name"] = names.name_of(obj)
         return {}, []
 
-    def prepare(self, number: int, builder: Builder) -> None:
-        if number not in builder.live:
-            builder.find_class(number, builder.nodes[number]["name"])
+    def prepare(self, number: int, plan: Plan) -> None:
+        if number not in plan.live:
+            plan.find(number, plan.nodes[number]["name"])
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
-        return builder.found[builder.nodes[number]["name"]] if live is ABSENT else live
+        return builder.plan.found[builder.nodes[number]["name"]] if live is ABSENT else live
 
 
 class Method(Kind):
@@ -86,9 +87,9 @@ class Method(Kind):
         node["name"] = obj.__name__
         return {".__self__": obj.__self__}, []
 
-    def prepare(self, number: int, builder: Builder) -> None:
-        if number not in builder.live:
-            builder.needs_trust(number, "is a method")
+    def prepare(self, number: int, plan: Plan) -> None:
+        if number not in plan.live:
+            plan.needs_trust(number, "is a method")
 
     def make(self, live: Any, number: int, parts: Parts, builder: Builder) -> Any:
         if live is not ABSENT or ".__self__" not in parts:

@@ -60,28 +60,32 @@ class Tensor(Kind):
             return live
         dtype, shape = torch_dtype(node["dtype"]), tuple(node["shape"])
         if live is not ABSENT and torch.nn.parameter.is_lazy(live):
-            live.materialize(shape, dtype=live.dtype if builder.filling else dtype)
+            live.materialize(shape, dtype=live.dtype if builder.plan.request.filling else dtype)
         device = usable(node["device"])
-        if live is not ABSENT and (builder.filling or not builder.was_moved(number)):
+        if live is not ABSENT and not builder.plan.left_its_device(number):
             device = live.device
         fits = live is not ABSENT and (live.shape, live.device) == (shape, device)
-        fits = fits and (live.dtype == dtype or builder.filling) and not builder.was_view(number)
+        fits = (
+            fits
+            and (live.dtype == dtype or builder.plan.request.filling)
+            and not builder.plan.left_its_base(number)
+        )
         if "view" in node:
             base, view, width = builder.object(node["view"]["of"]).detach(), node["view"], dtype.itemsize
             strides = [stride // width for stride in view["strides"]]
             saved = base.as_strided(shape, strides, base.storage_offset() + view["offset"] // width)
             if fits and (live.data_ptr(), live.stride()) == (saved.data_ptr(), saved.stride()):
                 return live
-            fits = fits and builder.filling
+            fits = fits and builder.plan.request.filling
         elif fits and live.dtype == dtype and (memory := memory_of(live)) is not None:
-            builder.read_soon(number, memory)
+            builder.reader.read_soon(number, memory)
             return live
         else:
             saved = torch.empty(shape, dtype=dtype, device="cpu")
             if not fits and device.type == "cpu" and "order" not in node:
-                builder.read_soon(number, bytes_of(saved))
+                builder.reader.read_soon(number, bytes_of(saved))
             else:
-                builder.read(number, into=bytes_of(saved))
+                builder.reader.read(number, bytes_of(saved))
         if fits and not (0 in live.stride() and live.numel() > 1):  # an expanded tensor cannot be written
             live.data.copy_(saved)
             return live
@@ -90,7 +94,7 @@ class Tensor(Kind):
         if "view" not in node:
             saved = saved.to(device)
         if live is ABSENT:
-            return torch.Tensor._make_subclass(builder.class_of(number), saved)
+            return torch.Tensor._make_subclass(builder.plan.class_of(number), saved)
         live.data = saved
         return live
 
