@@ -123,7 +123,7 @@ class Study:
         assert trial["loss"] == right[last - 1]
         table = (self.experiment / trial["folder"] / "progress.csv").read().decode()
         assert len({len(row) for row in csv.reader(io.StringIO(table))}) == 1, "progress.csv is ragged"
-        if self.plan.get("trainable", "Toy") not in ("Plain", "never_restores"):
+        if self.plan.get("trainable", "Toy").startswith(("Toy", "with_loop")):
             assert len({row["experiment_id"] for row in rows}) == 1
             if last >= self.plan.get("scheduler_arguments", {}).get("max_t", 9) and "Safe" in self.plan.get(
                 "scheduler", "Safe"

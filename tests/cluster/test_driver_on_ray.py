@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.study import FOURTEEN, FOURTEEN_END_AT, NINE, NINE_END_AT
+from tests.cluster.trainables import trial_folder
 
 KILLED = -signal.SIGKILL
 IN_FLIGHT = 2  # one step on each worker
@@ -134,6 +135,20 @@ def test_repair_brings_back_a_missing_snapshot_and_tuner_and_sets_a_damaged_chec
     assert done.command("repair", "--apply").returncode == 0
     assert len(list(experiment.glob("*/damaged_checkpoint_*"))) == 1
     done.resume().assert_ends_right(redone=[(0, 6), (0, 7)])
+
+
+def test_a_damaged_searcher_memory_and_torn_logs(study):
+    # The pause lets Ray's own snapshot catch up, since it is all that will be left.
+    faults = [{"q": 0, "iteration": 5, "sleep": 1}, kill_at(0, 7)]
+    done = study(faults=faults, every=1, searcher="listed", environment={"TUNE_GLOBAL_CHECKPOINT_S": "0.5"})
+    experiment = Path(done.run(KILLED).experiment.path)
+    (memory := experiment / "tune_resume/searcher.memory").write_bytes(memory.read_bytes()[:-1])
+    for name in ("result.json", "progress.csv"):
+        with (trial_folder(experiment, 0) / name).open("a") as log:
+            log.write('{"loss": 0.')
+    assert "searcher.memory does not match its hash" in done.resume(exit_code=1).log
+    assert done.command("repair", "--apply").returncode == 0
+    done.resume().assert_ends_right(redone=[(0, 7)]).assert_searcher_heard_all_once()
 
 
 def test_gc_keeps_all_that_a_resume_needs(study):

@@ -91,6 +91,22 @@ def test_a_function_that_never_restores_is_replayed(study):
     assert (0, 1) in done.redone and "It is replayed" in done.log
 
 
+def test_a_plain_trainable_that_skipped_its_checkpoint_is_sent_back_to_it(study):
+    faults = [
+        {"q": 0, "iteration": 8, "die": True},
+        {"on": "restore", "q": 0, "iteration": 7, "raises": True},
+    ]
+    done = (
+        study(trainable="Forgetful", faults=faults, every=1).run().assert_ends_right(redone=[(0, 1), (0, 8)])
+    )
+    assert "it is sent back to checkpoint_000006" in done.log
+
+
+def test_a_refused_reset_does_not_hold_up_the_bracket(study):
+    done = study(trainable="WithoutReset", max_concurrent_trials=1).run()
+    done.assert_ends_right({**NINE_END_AT, 8: 0}, failed=[8])
+
+
 def test_on_restart_quarantine(study):
     arguments = {"on_restart": "quarantine"}
     done = study(faults=[{"q": 0, "iteration": 3, "die": True}], scheduler_arguments=arguments).run()

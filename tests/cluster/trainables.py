@@ -10,6 +10,7 @@ import random
 import shutil
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -168,6 +169,34 @@ class Plain(tune.Trainable):
     def reset_config(self, new_config):
         self.setup(new_config)
         return True
+
+
+class Forgetful(Plain):
+    """Its first restore silently does nothing. Only its own count of epochs shows that."""
+
+    def setup(self, config):
+        super().setup(config)
+        self.epochs = 0
+
+    def step(self):
+        self.epochs += 1
+        (stage := Stage(self.config)).step(self.epochs)
+        return stage.result(advance(self.weights, self.generator, stage.q), self.epochs) | {
+            "training_iteration": self.epochs
+        }
+
+    def save_checkpoint(self, checkpoint_dir):
+        return {**super().save_checkpoint(checkpoint_dir), "epochs": self.epochs}
+
+    def load_checkpoint(self, checkpoint):
+        with suppress(RuntimeError):
+            super().load_checkpoint(checkpoint)
+            self.epochs = checkpoint["epochs"]
+
+
+class WithoutReset(Plain):
+    def reset_config(self, new_config):
+        return new_config["q"] != 8 and super().reset_config(new_config)
 
 
 def with_loop(config):
