@@ -55,7 +55,7 @@ def main():
         bare, held, first = measure(folder)
     where = torch.cuda.get_device_name() if GPU else "the CPU"
     print(
-        f"{TENSORS * 16} MiB on {where}: bare copy {bare:.3f} s, held up {held:.3f} s, first save {first:.3f} s"
+        f"{TENSORS * 16} MiB on {where}: bare copy {bare:.3f} s, held up {held:.3f} s, at first {first:.3f} s"
     )
     verdict = "ok" if held / bare <= LIMIT else "MISSED"
     print(f"held up / bare copy: {held / bare:.2f} (limit {LIMIT}) {verdict}")

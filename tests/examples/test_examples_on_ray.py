@@ -123,16 +123,15 @@ def test_actors_are_named_when_stuck_missing_or_late_and_end_with_their_trial(tm
     with pytest.raises(SaveFailed, match="The actor learner did not answer within 0.5 s"):
         new.save(str(tmp_path / "stuck"))
     assert not (tmp_path / "stuck").exists()
-    old.late = shared
+    old.late = lost_replay_buffer.Buffer.remote()
+    pids.append(pid_of(old.late))
     with pytest.raises(UnsavableState, match="late is an actor that was made after setup"):
         old.save(str(tmp_path / "late"))
-    del old.late
     old.stop(), new.stop()
     assert have_ended(pids)
-    assert all(psutil.pid_exists(pid_of(ray.get_actor(name))) for name in ("shared", "detached"))
+    assert all(psutil.pid_exists(pid_of(actor)) for actor in (shared, new.detached))
 
 
-@pytest.mark.soak
 def test_training_exits_quietly_and_playing_needs_no_ray(tmp_path):
     def run(code):
         code = f"import sys; from examples.failures.play_on_cpu import *; {code}"

@@ -132,9 +132,25 @@ def test_only_takes_dotted_names_and_keeps_the_new_settings(trial, trained):
         new.restore(trained.save(), only=["model.9"])
 
 
+def test_a_lazy_model_and_what_is_none_until_training_are_filled(trial):
+    def setup():
+        return {
+            "model": nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()),
+            "best": None,
+            "env": iter("ab"),
+        }
+
+    old, new, x = trial(setup, not_saved="env"), trial(setup, not_saved="env"), torch.rand(3, 4)
+    old["model"](x)
+    old.roots["best"] = copy.deepcopy(old["model"])
+    new.restore(old.save(), only=list(new.roots))
+    assert same(new["best"], old["best"])
+    assert torch.equal(new["model"].eval()(x), old["model"].eval()(x))
+
+
 def test_a_keras_model_that_is_not_built_yet_is_filled(trial):
     def make(width=3):
-        return keras.Sequential([keras.layers.Dense(width), keras.layers.Dense(1)])
+        return keras.Sequential([keras.layers.Dense(width), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
 
     run, x = trial(lambda: {"model": make()}), np.ones((2, 4), "float32")
     run["model"].compile("adam", "mse")

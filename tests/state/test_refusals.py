@@ -2,16 +2,19 @@ import sqlite3
 import sys
 import types
 
+import lightning
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tune_resume import UnsavableState
+from tune_resume import Loop, UnsavableState
 
 CASES = {
     "generator": (lambda: (x for x in range(3)), "live iterator"),
     "loader's iterator": (lambda: iter(DataLoader(range(4))), "live iterator"),
-    "wrapped iterator": (lambda: enumerate(DataLoader(range(4))), "cannot be saved"),
+    "wrapped iterator": (lambda: enumerate(DataLoader(range(4))), "live iterator"),
+    "forbids copying": (lambda: type("Closed", (), {"__getstate__": lambda _: 1 / 0})(), "ZeroDivisionError"),
+    "trainer": (lambda: lightning.Trainer(logger=False), "through Loop"),
     "persistent workers": (
         lambda: DataLoader(range(4), num_workers=1, persistent_workers=True),
         "persistent_workers=False",
@@ -33,6 +36,17 @@ def test_what_cannot_be_saved_is_refused_by_name_with_the_way_out(trial, case):
     own = excused["agent"].parts["x"]
     excused.restore(excused.save())
     assert excused["agent"].parts["x"] is own
+
+
+def test_an_iterator_inside_a_long_list_is_refused_too(trial):
+    with pytest.raises(UnsavableState, match="is a live iterator"):
+        trial(lambda: {"streams": [*range(300), (x for x in "a")]}).capture()
+
+
+@pytest.mark.parametrize("value", [(1, 2), iter([1]), "x" * 5000], ids=["tuple", "iterator", "text"])
+def test_loop_refuses_at_once_what_a_restore_could_only_replace(tmp_path, value):
+    with pytest.raises(UnsavableState, match=r"loop.state\['x'\]"):
+        Loop(tmp_path, x=value)
 
 
 def test_every_refusal_is_listed_at_once(trial):

@@ -6,11 +6,8 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from numbers import Number
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tune_resume.adapters.actors import ChildActors
 from tune_resume.adapters.keeper import Keeper, Progress
@@ -18,6 +15,7 @@ from tune_resume.adapters.seeds import choose_seed
 from tune_resume.checkpoint.manifest import Manifest
 from tune_resume.errors import CannotResume, UnsavableState
 from tune_resume.state.generators import seed_everything
+from tune_resume.state.kinds import can_be_filled
 from tune_resume.state.live import LiveState
 from tune_resume.storage.layout import OWN, POOL, RAY_METADATA
 from tune_resume.storage.place import Place
@@ -73,9 +71,9 @@ class Loop:
     def track(self, **objects: Any) -> None:
         """Name the objects to save. They are restored in place, so call this before `steps`."""
         for name, value in objects.items():
-            if value is None or isinstance(value, (Number, str, bytes, np.generic)):
+            if not can_be_filled(value):
                 raise UnsavableState(
-                    f"{name}={value!r} is a plain value, which cannot be restored in place. "
+                    f"{name}={value!r:.60} is a plain value, which cannot be restored in place. "
                     f"Keep it in loop.state[{name!r}] instead."
                 )
             if name == "state" or self._restored:

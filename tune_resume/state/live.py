@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tune_resume.checkpoint.manifest import FileEntry
-from tune_resume.checkpoint.state_files import StateFiles, target
+from tune_resume.checkpoint.state_files import StateFiles
 from tune_resume.checkpoint.verify import Verified
 from tune_resume.errors import StateMismatch, UnsavableState
 from tune_resume.state import gradients
@@ -62,14 +62,6 @@ class LiveState:
                 f"{path}.{name}": why for name, why in self._call(handle, path, "refusals").items()
             }
         return walk.refusals
-
-    def not_fillable(self, roots: dict[str, Any]) -> list[str]:
-        """The names of the roots that a restore can only replace."""
-        nodes = self._walk(roots, {}, None).nodes
-        kinds = {
-            label[1:]: (n := target(value)) and nodes[n]["kind"] for label, value in nodes[0]["parts"].items()
-        }
-        return [name for name, kind in kinds.items() if kind in (None, "pickle", "bytes")]
 
     def check(self, roots: dict[str, Any]) -> None:
         self._refuse(self.refusals(roots))

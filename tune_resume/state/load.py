@@ -6,6 +6,7 @@ from typing import Any
 from tune_resume.checkpoint.history import checkpoints
 from tune_resume.checkpoint.verify import open_verified
 from tune_resume.errors import CheckpointDamaged, StateMismatch
+from tune_resume.state.kinds import can_be_filled
 from tune_resume.state.live import LiveState
 from tune_resume.storage.place import Place
 
@@ -20,7 +21,7 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
         raise ValueError("load() was given nothing to fill. Name the objects, as in load(path, model=model).")
     place = Place(path.filesystem, path.path) if hasattr(path, "filesystem") else Place.at(path)  # type: ignore[union-attr]
     state, roots = LiveState(), dict(objects)
-    if fixed := state.not_fillable(roots):
+    if fixed := [name for name, obj in objects.items() if not can_be_filled(obj)]:
         raise StateMismatch(
             f"load() cannot change {', '.join(fixed)} in place, so your variable would keep its value. "
             "Pass objects such as models, arrays, lists and dicts."

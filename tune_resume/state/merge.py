@@ -16,11 +16,12 @@ from tune_resume.state.pairing import CONTAINERS, STATELESS, Pairing, unwrapped
 from tune_resume.state.request import Request
 
 _PATH_OR_DEVICE = re.compile(r"(/|[A-Za-z]:[\\/]|\w+://).*|(cpu|cuda|mps|xpu)(:\d+)?", re.DOTALL)
-_MODES = {
+_CALLERS_OWN = {
     ("module", ".training"),
     ("wrapper", ".training"),
     ("tensor", ".requires_grad"),
     ("tensor", ".grad"),
+    ("keras", ".optimizer"),
 }
 _SEQUENCES = ("list", "tuple", "deque", "set", "frozenset")
 
@@ -132,11 +133,9 @@ class Merge:
         """Filling by hand brings what was learned. Modes, hooks and settings stay the caller's."""
         kind, inner = self._saved[number]["kind"], target(value)
         live = ABSENT if new is ABSENT else Live(new)
-        if (number, label) in self._pairing.skipped or (kind, label) in _MODES:
+        if (number, label) in self._pairing.skipped or (kind, label) in _CALLERS_OWN:
             return live
         if kind in ("module", "keras") and label[0] == ":":  # hooks, and how it was compiled
-            return live
-        if (kind, label) == ("keras", ".optimizer") and (self._adapting or target(new) is None):
             return live
         untouched = old is not ABSENT and self._is_as_at_setup(value, old)
         if inner is None:

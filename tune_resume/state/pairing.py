@@ -51,7 +51,7 @@ class Pairing:
         actors = [node["path"] for node in self._stored if node["kind"] == "actor"]
         held = ", ".join(label[1:] for label in self._stored[ROOTS]["parts"])
         for name in names:
-            if name not in self._visited and not is_under(name, actors):
+            if name not in self._visited and not is_under(name, [*actors, *self._request.not_saved]):
                 self.problems.append(f"missing: {name}: the checkpoint holds {held}")
 
     def _compare(self, old: int, new: int, path: str) -> None:
@@ -78,6 +78,8 @@ class Pairing:
         before, now = self._stored[old], self._live[new]
         if before["kind"] != now["kind"] and not (self._filling and {before["kind"], now["kind"]} <= _DICTS):
             return False
+        if before["kind"] == "keras_variable" and self._filling and parent != ROOTS:
+            return False  # they are matched once their model is built
         if before["kind"] == "named" and before["name"] != now["name"]:
             return False
         if "in_model" in before and "in_model" in now and self._stored[parent]["kind"] not in MODELS:
@@ -116,6 +118,8 @@ class Pairing:
             exact = self._live[self.pairs[parent]]["parts"] and not parent_kind.startswith("keras")
             lost = [node for node in lost if exact and "origin" in node and "in_model" in node]
             gained = [node for node in gained if exact and "in_model" in node]
+        elif self._filling and b is not ABSENT and target(b) is None:
+            lost = []  # it is None, say, until training sets it
         lines = [(node["path"], "unexpected", describe(node)) for node in lost]
         lines += [(node["path"], "missing", describe(node)) for node in gained]
         if not lines and parent == ROOTS:

@@ -139,7 +139,12 @@ class Plan:
     def keeps_class(self, number: int) -> bool:
         """Whether the node has a live object, whose class training did not change."""
         node = self.nodes[number]
-        if number not in self.live or node["kind"] != "module" or "origin" not in node:
+        if (
+            number not in self.live
+            or node["kind"] != "module"
+            or "origin" not in node
+            or self.request.filling
+        ):
             return number in self.live
         then = self._then[node["origin"]]["class"]
         return bool(then == node["class"] or class_name(type(self.live[number])) != then)

@@ -14,13 +14,14 @@ from concurrent.futures import Executor
 
 import numpy as np
 
+from tune_resume.state import values
 from tune_resume.state.kinds import numerical, objects, process
 from tune_resume.state.kinds.base import KINDS, Kind
 from tune_resume.state.kinds.containers import CONTAINERS
-from tune_resume.state.kinds.datasets import DATASET
 
-# Kinds whose module imports a framework.
+# Kinds whose module is imported on first use.
 _HOMES = {
+    "dataset": "datasets",
     **dict.fromkeys(("tensor", "torch_generator"), "tensors"),
     **dict.fromkeys(("module", "wrapper", "optimizer", "loader"), "modules"),
     **dict.fromkeys(("keras", "keras_optimizer", "keras_variable"), "keras"),
@@ -61,38 +62,31 @@ _BY_NAME = {
     "keras.BaseOptimizer": "keras_optimizer",
     "keras.Variable": "keras_variable",
     "ray.ActorHandle": "actor",
-    **dict.fromkeys(
-        (
-            "torch.DataParallel",
-            "torch.DistributedDataParallel",
-            "torch.OptimizedModule",
-            "torch.ScriptModule",
-        ),
-        "wrapper",
-    ),
-    # Their own `__getstate__` drops state, or refuses.
-    **dict.fromkeys(
-        ("torch.GradScaler", "sklearn.BaseEstimator", "keras.Loss", "gymnasium.EzPickle", "gym.EzPickle"),
-        "object",
-    ),
-    **dict.fromkeys(
-        (
-            *(
-                "_thread._local",
-                "threading.Thread",
-                "threading.Event",
-                "threading.Condition",
-                "threading.Semaphore",
-            ),
-            *("tempfile.TemporaryDirectory", "tempfile._TemporaryFileWrapper", "_socket.socket"),
-            *("subprocess.Popen", "multiprocessing.Pool", "_csv.writer", "csv.DictWriter", "psutil.Process"),
-            *("torch.SummaryWriter", "tensorboardX.SummaryWriter", "tqdm.tqdm", "wandb.Run"),
-            *("torch.Stream", "torch.Event", "torch.ProcessGroup", "keras.Tracker", "lightning.Trainer"),
-            *("pytorch_lightning.Trainer", "datasets.Dataset", "datasets.DatasetDict"),
-            *("datasets.IterableDataset", "ray.Dataset", "tensorflow.DatasetV2"),
-        ),
-        "left_out",
-    ),
+    "torch.DataParallel": "wrapper",
+    "torch.DistributedDataParallel": "wrapper",
+    "torch.OptimizedModule": "wrapper",
+    "torch.ScriptModule": "wrapper",
+    # Their own way of being pickled drops state, refuses, or is not needed.
+    "torch.GradScaler": "object",
+    "sklearn.BaseEstimator": "object",
+    "keras.Loss": "object",
+    "gymnasium.EzPickle": "object",
+    "gym.EzPickle": "object",
+}
+_LEFT_OUT = """
+    _thread._local threading.Thread threading.Event threading.Condition threading.Semaphore
+    tempfile.TemporaryDirectory tempfile._TemporaryFileWrapper _csv.writer csv.DictWriter _socket.socket
+    subprocess.Popen multiprocessing.Pool psutil.Process torch.Stream torch.Event torch.ProcessGroup
+    torch.SummaryWriter tensorboardX.SummaryWriter tqdm.tqdm wandb.Run keras.Tracker
+    datasets.Dataset datasets.DatasetDict datasets.IterableDataset ray.Dataset tensorflow.DatasetV2
+"""
+_BY_NAME |= dict.fromkeys(_LEFT_OUT.split(), "left_out")
+_REFUSED = {
+    "torch._BaseDataLoaderIter": process.ITERATOR,
+    "ray.ObjectRef": process.FUTURE,
+    "lightning.Trainer": process.TRAINER,
+    "pytorch_lightning.Trainer": process.TRAINER,
+    "transformers.Trainer": process.TRAINER,
 }
 
 
@@ -114,10 +108,8 @@ def _kind_of(cls: type) -> Kind:
     if issubclass(cls, np.random.BitGenerator):
         return numerical.BIT_GENERATOR
     bases = [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
-    if "torch._BaseDataLoaderIter" in bases:
-        return process.ITERATOR
-    if "ray.ObjectRef" in bases:
-        return process.FUTURE
+    if refused := [_REFUSED[base] for base in bases if base in _REFUSED]:
+        return refused[0]
     if known := [_BY_NAME[base] for base in bases if base in _BY_NAME]:
         # On the torch backend, Keras's layers are also torch modules.
         return kind_named("keras" if "keras" in known else known[0])
@@ -132,4 +124,11 @@ def _kind_of(cls: type) -> Kind:
 
 kind_of: Callable[[type], Kind] = functools.lru_cache(4096)(_kind_of)
 
-__all__ = ["DATASET", "kind_named", "kind_of"]
+
+def can_be_filled(obj: object) -> bool:
+    """False for what a restore can only replace, which leaves the caller's variable as it was."""
+    return values.encode(obj) is values.NOT_PLAIN and kind_of(type(obj)).name not in (
+        "pickle",
+        "bytes",
+        "str",
+    )

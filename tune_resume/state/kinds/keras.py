@@ -195,7 +195,9 @@ class Optimizer(Holder):
 
     def build(self, obj: Any, node: Node, plan: Plan) -> None:
         trained = [value[0] for label, value in node["parts"].items() if label.startswith(":trains[")]
-        if trained and not obj.built:
+        if plan.request.filling and not obj.built and any(number not in plan.live for number in trained):
+            plan.problems.append(f"unbuilt: {node['path']} can be filled only together with its model")
+        elif trained and not obj.built:
             for number in trained:
                 if number not in plan.live:
                     plan.live[number] = _blank(plan.nodes[number])

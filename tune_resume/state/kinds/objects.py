@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import io
 import pickle
+from collections.abc import Iterator
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from tune_resume.state.build import Builder
     from tune_resume.state.plan import Plan
     from tune_resume.state.walk import Walk
+
+LIVE_ITERATOR = "is a live iterator, whose position cannot be saved. Start it afresh in each step"
 
 
 def slots(cls: type) -> list[str]:
@@ -79,16 +82,29 @@ class OwnState(Kind):
         self._getter, self._setter = getter, setter
 
     def parts(self, obj: Any) -> Parts:
-        state = getattr(obj, self._getter)() if hasattr(obj, self._getter) else attributes(obj)
+        try:
+            state = getattr(type(obj), self._getter, attributes)(obj)
+        except Exception as error:  # a class may forbid copying in any way
+            raise _cannot_be_saved(obj, error) from None
         named = type(state) is dict and all(type(key) is str for key in state)
         return dotted(state) if named else {":state": state}
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         state = parts.get(":state", undotted(parts))
-        if hasattr(obj, self._setter):
+        if state is not None and hasattr(type(obj), self._setter):
             getattr(obj, self._setter)(state)
-        elif state:
-            set_attributes(obj, state)
+        elif state is not None:
+            for some in state if isinstance(state, tuple) else [state]:  # the second holds the slots
+                set_attributes(obj, some or {})
+
+
+def _cannot_be_saved(obj: Any, error: Exception) -> Refusal:
+    if isinstance(obj, Iterator):
+        return Refusal(LIVE_ITERATOR)
+    return Refusal(
+        f"is a {type(obj).__qualname__}, which cannot be saved ({type(error).__name__}: {error}). "
+        "Give it __getstate__ and __setstate__"
+    )
 
 
 class StateDict(OwnState):
@@ -112,10 +128,7 @@ class Pickle(Kind):
         try:
             Pickler(stream, 4).dump(obj)
         except Exception as error:  # `__reduce__` may raise anything
-            raise Refusal(
-                f"is a {type(obj).__qualname__}, which cannot be saved ({type(error).__name__}: {error}). "
-                "Give it __getstate__ and __setstate__"
-            ) from None
+            raise _cannot_be_saved(obj, error) from None
         return dict(shared.values()), [np.frombuffer(stream.getbuffer(), np.uint8)]
 
     def prepare(self, number: int, plan: Plan) -> None:

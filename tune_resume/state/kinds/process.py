@@ -13,7 +13,7 @@ from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import names
 from tune_resume.state.arrays import Array
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, class_name
-from tune_resume.state.kinds.objects import PICKLE
+from tune_resume.state.kinds.objects import LIVE_ITERATOR, PICKLE
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
@@ -109,7 +109,7 @@ class WeakReference(Kind):
 
 class Refused(LeftOut):
     def __init__(self, why: str, unless_from_setup: bool = False) -> None:
-        self._why, self._unless_from_setup = why, unless_from_setup
+        self.name, self._why, self._unless_from_setup = "refused", why, unless_from_setup
 
     def refine(self, obj: Any, from_setup: bool, walk: Walk) -> Kind:
         if from_setup and self._unless_from_setup:
@@ -141,7 +141,6 @@ NAMED, METHOD, WEAK_REFERENCE, ACTOR = (
     WeakReference("weakref"),
     Actor("actor"),
 )
-ITERATOR = Refused(
-    "is a live iterator, whose position cannot be saved. Start it afresh in each step, or keep an index"
-)
+ITERATOR = Refused(LIVE_ITERATOR)
+TRAINER = Refused("is a trainer with a loop of its own. Commit its own checkpoint through Loop")
 FUTURE = Refused("is a result that another process holds. Fetch it before the step ends", True)
