@@ -54,7 +54,7 @@ def damage(checkpoint, how):
 
 
 def trial_folder(experiment, q):
-    folders = [p.parent for p in experiment.glob("*/params.json") if json.loads(p.read_text())["q"] == q]
+    folders = experiment.glob(f"*_q={q}[,_]*")
     return max(folders, key=lambda folder: folder.stat().st_mtime)
 
 
