@@ -4,7 +4,9 @@ Stock Ray gets a hand-written save, `reset_config`, `TuneBOHB`, a checkpoint at 
 """
 
 import math
+import signal
 import tempfile
+import time
 from pathlib import Path
 
 from ray.cluster_utils import Cluster
@@ -52,6 +54,13 @@ def outcome(study):
     return f"Right; steps redone: {len(study.redone)}"
 
 
+def seconds_to_exit(cluster):
+    with tempfile.TemporaryDirectory() as stage:
+        fault = {"q": 0, "iteration": 2, "driver": "SIGTERM", "sleep": 100}
+        Study(Path(stage), cluster.address, faults=[fault]).run(128 + signal.SIGTERM)
+        return time.time() - Path(stage, "fired-0").stat().st_mtime
+
+
 def main():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
     print(f"| Fault | {' | '.join(CONTENDERS)} |\n| --- | --- | --- |")
@@ -67,6 +76,7 @@ def main():
                 finally:
                     study.close()
         print(f"| {fault} | {' | '.join(cells)} |", flush=True)
+    print(f"\nSIGTERM during a long step: the driver exits in {seconds_to_exit(cluster):.1f} s (limit 20)")
     cluster.shutdown()
 
 

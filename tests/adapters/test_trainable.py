@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from pyarrow import fs
 from ray import tune
 from ray.train._internal.storage import StorageContext
 
@@ -185,6 +186,30 @@ def test_with_no_intact_checkpoint_it_starts_again_loudly_and_repeats_itself(in_
     assert "starts again from step 0" in again["resume_note"] and again["resume_note"] in caplog.text
     assert (again["mean"], again["experiment_id"]) == (first["mean"], first["experiment_id"])
     assert (tmp_path / "exp/a/damaged_checkpoint_000000").is_dir()
+
+
+@pytest.mark.parametrize("kind", ["a path with ..", "another file system"])
+def test_the_ladder_works_in_any_storage_that_ray_takes(in_trial, tmp_path, kind):
+    (tmp_path / "store").mkdir()
+    where = {"storage_path": f"{tmp_path}/store/../store"}
+    if kind == "another file system":
+        where = {
+            "storage_path": "store",
+            "storage_filesystem": fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()),
+        }
+    storage = StorageContext(experiment_dir_name="exp", trial_dir_name="a", **where)
+    walk = Walk({}, storage=storage)
+    walk.train(), walk.save()
+    second, pointer = walk.train(), walk.save()
+    damage(tmp_path / "store/exp/a/checkpoint_000001", "cut")
+    (walk := Walk({}, storage=storage)).restore(pointer)
+    again = walk.train()
+    assert again["mean"] == second["mean"] and "(kept as damaged_checkpoint_000001)" in again["resume_note"]
+
+
+def test_a_data_set_in_the_config_stays_out_of_the_manifest(tmp_path):
+    Walk({"data": np.zeros((1000, 1000))}).save(tmp_path)
+    assert read_manifest(Place.at(tmp_path)).config == {"data": "<ndarray of shape (1000, 1000)>"}
 
 
 def test_a_mismatch_does_not_fall_down_the_ladder(in_trial, tmp_path):

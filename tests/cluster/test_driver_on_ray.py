@@ -118,6 +118,12 @@ def test_resumes_that_would_go_wrong_stop_with_a_message_until_they_are_repaired
     done.run(KILLED, resume="AUTO")
     steps, experiment = done.steps, Path(done.experiment.path)
     assert "max_t was 9 and is now 27" in done.resume(1, scheduler_arguments={"max_t": 27}).log
+    shutil.copytree(experiment, whole := done.stage / "whole")
+    shutil.rmtree(journal_of(done).parent)
+    log = trial_folder(experiment, 0) / "result.json"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[1:]))
+    assert "the logs cannot stand in for it" in done.resume(1, scheduler_arguments={}).log
+    shutil.copytree(whole, experiment, dirs_exist_ok=True)
     for cut in (*experiment.glob("experiment_state-*"), *experiment.glob("searcher-state-*")):
         cut.write_bytes(cut.read_bytes()[:50])
     assert "would have started a new search" in done.resume(1, scheduler_arguments={}, resume="AUTO").log

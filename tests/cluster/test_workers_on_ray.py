@@ -179,6 +179,10 @@ def test_a_function_with_loop_redoes_nothing_at_a_pause_and_survives_damage(stud
     done.assert_ends_right(redone=[(0, 5), (0, 6), (1, 1)])
 
 
+def test_a_loop_that_breaks_still_reports_and_frees_its_actor(study):
+    study(trainable="breaks_at_3", max_concurrent_trials=1).run().assert_ends_right(redone=[])
+
+
 def test_hyperband_fills_its_brackets_in_the_other_order(study):
     done = study(
         scheduler="SafeHyperBand", qs=list(range(8)), faults=[{"q": 3, "iteration": 2, "die": True}]

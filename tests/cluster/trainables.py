@@ -209,6 +209,16 @@ def with_loop(config):
         loop.report(stage.result(advance(weights, generator, stage.q), step + 1))
 
 
+def breaks_at_3(config):
+    """`q=1` leaves its loop on the very step at which it is paused or stopped."""
+    loop, stage = Loop(), Stage(config)
+    for step in loop.steps():
+        stage.step(step + 1)
+        loop.report(stage.result(undisturbed(stage.q)[step], step + 1))
+        if (stage.q, step + 1) == (1, 3):
+            break
+
+
 def never_restores(config):
     stage = Stage(config)
     for iteration, loss in enumerate(undisturbed(stage.q), 1):

@@ -53,7 +53,7 @@ def test_a_newer_format_is_refused_by_name(tmp_path, segment):
 
 def test_without_append_it_is_written_in_segments_and_a_lost_one_is_damage(tmp_path):
     experiment = Place(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "exp")
-    (folder := tmp_path / "exp/tune_resume/journal").mkdir(parents=True)
+    folder = tmp_path / "exp/tune_resume/journal"
     write(experiment, REMOTE_SEGMENT_RECORDS + 5)
     write(experiment, REMOTE_SEGMENT_RECORDS)
     assert len(read_journal(experiment).facts) == 2 * REMOTE_SEGMENT_RECORDS + 5

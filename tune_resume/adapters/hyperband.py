@@ -218,8 +218,11 @@ class HalvingRun(Run):
         missing = [
             t for t in seat.bracket.shape.times[len(seat.scores) :] if t <= reported and t not in results
         ]
-        counts_steps = self._settings.time_attr == "training_iteration" and 1 in results
-        if (reported and not results) or (missing and counts_steps and missing[0] - 1 in {0, *results}):
+        # A function, known by this key, may skip iterations, and so may a class that numbers its own.
+        skips = any("checkpoint_dir_name" in result for result in results.values())
+        skips = skips or not any(iteration + 1 in results for iteration in results)
+        is_gap = missing and self._settings.time_attr == "training_iteration" and not skips
+        if is_gap or (reported and not results):
             raise self._cannot_rebuild(
                 trial_id, f"reached iteration {reported}, but its result.json lacks rows"
             )

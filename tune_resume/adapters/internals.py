@@ -77,7 +77,7 @@ def place_of(checkpoint: Any) -> Place:
     checkpoint = checkpoint.checkpoint if is_training_result(checkpoint) else checkpoint
     if not hasattr(checkpoint, "filesystem"):
         return Place.at(checkpoint)
-    place = Place(checkpoint.filesystem, checkpoint.path.rstrip("/"))
+    place = Place(checkpoint.filesystem, checkpoint.path)
     return Place.at(place.path) if place.is_local else place
 
 

@@ -18,7 +18,7 @@ def folder_of(trial: Trial) -> Place:
 def own_pointer(trial: Trial) -> Place | None:
     """The checkpoint that Ray would restore, unless it is another trial's."""
     pointer = trial.checkpoint and internals.place_of(trial.checkpoint)
-    return pointer if pointer and pointer.parent.path == trial.path else None
+    return pointer if pointer and pointer.parent.path == folder_of(trial).path else None
 
 
 def record_save(ledger: Ledger, trial: Trial, checkpoint: Any) -> None:

@@ -146,6 +146,7 @@ class CheckpointWriter:
     def _write(file: Place, chunks: Chunks) -> FileEntry:
         def once() -> FileEntry:
             digest, size = xxhash.xxh3_128(), 0
+            file.parent.make_folder()
             opened = open(file.path, "wb") if file.is_local else file.fs.open_output_stream(file.path, None)  # noqa: SIM115
             with opened as sink:
                 for piece in chunks():

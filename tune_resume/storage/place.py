@@ -22,6 +22,7 @@ T = TypeVar("T")
 LOCAL_PATIENCE_S = 1.0
 REMOTE_PATIENCE_S = 300.0
 TEMPORARY_PREFIX = ".writing-"
+FOLDERLESS = ("s3", "gcs")  # a key needs no parent, and making one costs requests
 # These are answers about what is stored. Any other OSError is the storage failing to answer.
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
@@ -31,17 +32,21 @@ class Place:
     fs: arrow.FileSystem
     path: str
 
+    def __post_init__(self) -> None:
+        # Places are compared by path, and Ray keeps the ".." of a user's storage_path.
+        object.__setattr__(self, "path", self.path and posixpath.normpath(self.path))
+
     @classmethod
     def at(cls, address: str | os.PathLike[str]) -> Place:
         """From a local path or a URI such as `s3://bucket/exp`."""
         text = os.fspath(address)
         if "://" in text:
             filesystem, path = arrow.FileSystem.from_uri(text)
-            return cls(filesystem, path.rstrip("/"))
+            return cls(filesystem, path)
         return cls(arrow.LocalFileSystem(), Path(os.path.abspath(os.path.expanduser(text))).as_posix())
 
     def __truediv__(self, name: str) -> Place:
-        return Place(self.fs, posixpath.normpath(posixpath.join(self.path, name)))
+        return Place(self.fs, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
         return self.path if self.is_local else f"{self.fs.type_name}://{self.path}"
@@ -104,6 +109,7 @@ class Place:
         self.patiently(lambda: self._replace_local(data) if self.is_local else self._put(data))
 
     def _put(self, data: bytes) -> None:
+        self.parent.make_folder()
         with self.fs.open_output_stream(self.path, compression=None) as stream:
             stream.write(data)
 
@@ -125,6 +131,8 @@ class Place:
             self.parent.make_folder()
             Path(self.path).mkdir(exist_ok=True)
             sync_folder(self.parent.path)
+        elif not self.is_local and self.fs.type_name not in FOLDERLESS:
+            self.patiently(lambda: self.fs.create_dir(self.path))
 
     def copy_to(self, target: Place) -> None:
         """Copy one file, streaming it."""
@@ -141,8 +149,8 @@ class Place:
 
     def move_to(self, target: Place) -> None:
         """Move a file or folder. One step on a local disk; file by file on an object store."""
+        target.parent.make_folder()
         if self.is_local:
-            target.parent.make_folder()
             self.patiently(lambda: os.replace(self.path, target.path))
             sync_folder(target.parent.path)
         elif self.info().is_file:

@@ -1,12 +1,15 @@
 """One-line JSON objects that carry their own checksum and format version."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import xxhash
 
 from tune_resume.errors import UnsupportedVersion
+
+LISTED_ITEMS = 10_000
 
 
 class BrokenSeal(ValueError):
@@ -53,6 +56,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, (set, frozenset)):
         return sorted((plain(item) for item in value), key=repr)
     if hasattr(value, "tolist") and not isinstance(value, type):
+        if math.prod(shape := getattr(value, "shape", ())) > LISTED_ITEMS:  # a data set in a config
+            return f"<{type(value).__name__} of shape {tuple(shape)}>"
         listed = value.tolist()
         return str(value) if type(listed) is type(value) else plain(listed)
     text = str(value)
