@@ -89,9 +89,7 @@ def main():
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = "4"
     ray.init(num_cpus=2, include_dashboard=False)
     small, large = measure(few), measure(many)
-    print(
-        f"Cost per result grows {large[0] / small[0]:.2f}x, resume per trial {large[1] / small[1]:.2f}x (limit 1.5)"
-    )
+    print(f"Growth: per result {large[0] / small[0]:.2f}x, resume {large[1] / small[1]:.2f}x (limit 1.5)")
 
 
 if __name__ == "__main__":

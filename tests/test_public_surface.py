@@ -18,7 +18,9 @@ SIGNATURES = {
     "SafeBOHB": HALVING,
     "SafeHyperBand": HALVING,
     "SafeScheduler": "inner, on_restart='restore'",
-    "Loop": "folder=None, *, seed=None, config=None, not_saved=(), allow_missing=(), save_every_s=None, **objects",
+    "Loop": (
+        "folder=None, *, seed=None, config=None, not_saved=(), allow_missing=(), save_every_s=None, **objects"
+    ),
     "Loop.track": "self, **objects",
     "Loop.steps": "self, count=None",
     "Loop.report": "self, metrics, folder=None",

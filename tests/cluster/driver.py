@@ -65,6 +65,18 @@ class CountedBOHB(TuneBOHB):
         return super().to_wrapper(trial_id, result)
 
 
+class HitsDonor(tune.Callback):
+    def __init__(self, kinds):
+        self.kinds = list(kinds)
+
+    def on_step_end(self, iteration, trials, **info):
+        for trial in trials:
+            donor = trial.checkpoint and Path(trial.checkpoint.path)
+            is_due = donor and self.kinds and trial.status == "PAUSED" and str(donor.parent) != trial.path
+            if is_due and donor.exists():
+                trainables.damage(donor, self.kinds.pop(0))
+
+
 def scheduler_for(plan):
     arguments = dict(plan.get("scheduler_arguments", {}))
     inner = {
@@ -114,6 +126,7 @@ def search(plan, stage):
     failures = {"max_failures": 0, "fail_fast": True} if plan.get("fail_fast") else {}
     failures = failures or {"max_failures": plan.get("max_failures", 5)}
     running = {"name": name, "storage_path": storage, "stop": plan.get("stop"), "checkpoint_config": saves}
+    running["callbacks"] = [HitsDonor(plan["hits_donor"])] if "hits_donor" in plan else None
     tuning = {
         "metric": plan.get("metric", "loss"),
         "mode": "min",

@@ -18,6 +18,7 @@ def test_the_scheduler_remembers_the_trials_before_a_restart(study, scheduler, e
     done = study(scheduler=scheduler, qs=[0, 1, 2, 3], faults=faults, searcher="listed", limiter=1, every=3)
     done.run(KILLED, stop={"training_iteration": 9}).resume()
     done.assert_ends_right(end_at, redone=[(0, 4), (0, 5), (2, 1)])
+    assert {severity for _, severity in done.audit()[1]} == {"info"}
 
 
 @pytest.mark.parametrize("synch", [True, False])
@@ -44,3 +45,22 @@ def test_under_pbt_a_crash_undoes_no_exploit_and_mutations_take_effect(study, sy
         assert rates[0] not in changes, "it went back to its first configuration"
     assert exploits
     assert done.audit()[0] == 0
+
+
+def test_kills_in_the_last_save_neither_undo_a_stop_nor_lose_the_checkpoint(study):
+    faults = [
+        {"on": "save", "q": 0, "iteration": 3, "driver": "SIGKILL"},
+        {"on": "save", "q": 1, "iteration": 1, "die": True},
+    ]
+    done = study(scheduler="asha", scheduler_arguments={"max_t": 3}, trainable="ToyWithFiles", qs=[0, 1])
+    done.run(KILLED, faults=faults, tuner=True, max_concurrent_trials=1).resume()
+    done.assert_ends_right({0: 3, 1: 1}, redone=[(0, 1), (0, 2), (0, 3), (1, 1)])
+    assert all(trial["checkpoint"] for trial in done.ending["trials"])
+
+
+def test_under_pbt_a_function_whose_donor_checkpoint_is_gone_or_damaged_goes_on_from_its_own(study):
+    # Trial 1 is the worse one. Its donor's checkpoints are hit just as it is about to take them over.
+    done = study(scheduler="pbt", scheduler_arguments={"synch": True}, trainable="with_loop", qs=[0, 4])
+    done.run(stop={"training_iteration": 7}, hits_donor=["delete", "flip"], max_failures=0)
+    assert "to be taken over, is missing" in done.log and "the checkpoint to take over" in done.log
+    assert [(t["status"], t["iteration"]) for t in done.ending["trials"]] == [("TERMINATED", 7)] * 2

@@ -46,6 +46,4 @@ def test_ten_kills(study, cluster, seed):
     done.wait(driver).assert_ends_right(FOURTEEN_END_AT, at_most_redone=10 + kills.count("driver"))
     done.assert_searcher_heard_all_once(FOURTEEN_END_AT)
     assert done.audit()[0] == 0
-    print(
-        f"seed {seed}: {kills.count('worker')} worker and {kills.count('driver')} driver kills; redone {done.redone}"
-    )
+    print(f"seed {seed}: {kills.count('driver')} of the 10 kills hit the driver; redone {done.redone}")

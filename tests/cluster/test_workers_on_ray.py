@@ -1,6 +1,7 @@
 """Dead workers, damaged checkpoints and odd trials under one driver."""
 
 import math
+from pathlib import Path
 
 import pytest
 
@@ -155,12 +156,14 @@ def test_a_misspelt_metric_still_stops_the_search(study):
     assert "did not include the specified metric" in study(metric="los").run(exit_code=1).log
 
 
-def test_stop_and_done_end_a_trial_early(study):
+def test_stop_and_done_end_a_trial_early_and_a_death_in_that_last_save_loses_nothing(study):
     results = [{"q": 0, "iteration": 2, "set": {"done": True}}]
-    done = study(results=results, stop={"training_iteration": 7}, searcher="listed").run()
-    done.assert_ends_right({**NINE_END_AT, 0: 2, 1: 7}, redone=[])
+    faults = [{"on": "save", "q": q, "iteration": last, "die": True} for q, last in ((0, 2), (1, 7))]
+    done = study(results=results, stop={"training_iteration": 7}, searcher="listed", tuner=True)
+    done.run(trainable="ToyWithFiles", faults=faults)
+    done.assert_ends_right({**NINE_END_AT, 0: 2, 1: 7}, redone=[(0, 2), (1, 4), (1, 5), (1, 6), (1, 7)])
     done.assert_searcher_heard_all_once({**NINE_END_AT, 0: 2, 1: 7})
-    assert done.trials[1]["checkpoint"].endswith("checkpoint_000002")
+    assert [Path(done.trials[q]["checkpoint"], "note").read_text() for q in (0, 1)] == ["2", "7"]
 
 
 @pytest.mark.parametrize("trainable", ["Toy", "Plain"])
@@ -179,8 +182,11 @@ def test_a_function_with_loop_redoes_nothing_at_a_pause_and_survives_damage(stud
     done.assert_ends_right(redone=[(0, 5), (0, 6), (1, 1)])
 
 
-def test_a_loop_that_breaks_still_reports_and_frees_its_actor(study):
-    study(trainable="breaks_at_3", max_concurrent_trials=1).run().assert_ends_right(redone=[])
+def test_a_loop_that_breaks_still_reports_and_one_that_raises_after_its_last_report_is_heard(study):
+    faults = [{"on": "reported", "q": 0, "iteration": 9, "raises": True}]
+    done = study(trainable="breaks_at_3", max_concurrent_trials=1, faults=faults).run()
+    done.assert_ends_right(redone=[(0, 9)])
+    assert "RuntimeError: a planted error; it is tried again" in done.log
 
 
 def test_hyperband_fills_its_brackets_in_the_other_order(study):

@@ -215,6 +215,7 @@ def breaks_at_3(config):
     for step in loop.steps():
         stage.step(step + 1)
         loop.report(stage.result(undisturbed(stage.q)[step], step + 1))
+        stage.at("reported", step + 1)
         if (stage.q, step + 1) == (1, 3):
             break
 

@@ -1,8 +1,10 @@
 import pytest
 import ray
+from ray import tune
 from ray.train._internal.storage import StorageContext
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
 from tune_resume import SafeBOHB, UnsupportedVersion
 from tune_resume.adapters import internals
@@ -27,3 +29,11 @@ def test_an_untested_newer_ray_gets_one_warning(controller, monkeypatch, caplog)
     for _ in range(2):
         internals.Controller(controller)
     assert caplog.text.count("Ray 9.0.0 is newer than the newest tested one") == 1
+
+
+def test_the_arguments_of_rays_schedulers_can_be_told_apart():
+    def pbt(upper):
+        return PopulationBasedTraining(hyperparam_mutations={"lr": tune.uniform(0, upper), "f": lambda: 1})
+
+    assert internals.arguments_of(pbt(1)) == internals.arguments_of(pbt(1)) != internals.arguments_of(pbt(2))
+    assert internals.arguments_of(ASHAScheduler()) != internals.arguments_of(ASHAScheduler(grace_period=2))

@@ -1,4 +1,4 @@
-"""Seeded schedules of workers, crashes, lost checkpoints and cut journals, against plain successive halving."""
+"""Seeded schedules of workers, crashes, lost checkpoints and cut journals, against plain halving."""
 
 import math
 import random
@@ -99,14 +99,14 @@ class Simulation:
         move = self.ledger.next_move(trial.name, iteration)
         if move.save or self.saves_each_step:
             if self._fault(trial):
-                return None
+                return
             trial.checkpoints.append(iteration)
             self.ledger.record(
                 "saved", trial=trial.name, checkpoint=str(len(self.facts)), iteration=iteration
             )
         if move.action is Action.RUN:
             self.running[trial.name] = iteration
-        return None
+        return
 
     def _fill_workers(self):
         ledger = self.ledger

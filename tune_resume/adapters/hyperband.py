@@ -97,6 +97,11 @@ class HalvingRun(Run):
     def opened(self) -> None:
         self._cap = internals.concurrency_cap(self.teacher.search)
         self._resources.update(trial.placement_group_factory for trial in self.trials.values())
+        if any(trial.restore_path for trial in self.trials.values()):
+            logger.warning(
+                "With restore=, every trial starts at that checkpoint's iteration and passes the rungs below "
+                "it in one step. To start from its weights at iteration 0, use initialize_from."
+            )
         shapes = "".join(f"\n  {shape}" for shape in self.ledger.shapes)
         logger.info(
             "%s's brackets, as trials at %s:%s", self._settings.scheduler, self._settings.time_attr, shapes
@@ -113,22 +118,18 @@ class HalvingRun(Run):
         if move.action is Action.RUN and self.preemption.under_way:
             return TrialScheduler.PAUSE
         if move.save and move.action is not Action.WAIT:  # Ray saves at a pause
-            self._save(trial, result, stopping=move.action is Action.STOP)
+            self.save(trial, result, stopping=move.action is Action.STOP)
         return _DECISIONS[move.action]
 
     def hear_last(self, trial: Trial, result: Result, fresh: bool) -> None:
-        if self.ledger.seats[trial.trial_id].is_finalist:
-            self._save(trial, result, stopping=True)
-        else:  # first, so that it does not take a promotion that it cannot use
-            self.ledger.end(trial.trial_id, "finished", "it met a stopping condition")
+        is_finalist = self.ledger.seats[trial.trial_id].is_finalist
+        if not is_finalist:  # first, so that it does not take a promotion that it cannot use
+            self.end_on(trial, result)
         if fresh:
             self._hear(trial.trial_id, result)
-
-    def _save(self, trial: Trial, result: Result, stopping: bool) -> None:
-        every = trial.checkpoint_freq
-        on_schedule = every and result["training_iteration"] % every == 0
-        if not (on_schedule or result.get("should_checkpoint") or (stopping and trial.checkpoint_at_end)):
-            self.ray.save(trial)
+        if is_finalist:
+            self.end_on(trial, result, must_save=True)
+            self.save(trial, result, stopping=True)
 
     def _hear(self, trial_id: str, result: Result) -> None:
         metric, seat = self._settings.metric, self.ledger.seats[trial_id]
@@ -187,12 +188,11 @@ class HalvingRun(Run):
         ledger, settings = self.ledger, self._settings
         for trial_id, rows in logs.items():
             # A power cut can take rows that the journal has, and a torn journal facts that the log has.
+            inherited = ledger.trials[trial_id].judged_iteration < 0  # from the trial that it replaced
             ranked = [
-                {"training_iteration": s.iteration, settings.metric: _reported(s)}
-                | {settings.time_attr: s.time}
-                for s in (
-                    ledger.seats[trial_id].scores if ledger.trials[trial_id].judged_iteration >= 0 else ()
-                )
+                {"training_iteration": s.iteration, settings.metric: _reported(s), settings.time_attr: s.time}
+                for s in ledger.seats[trial_id].scores
+                if not inherited
             ]
             by_iteration = {int(row["training_iteration"]): row for row in [*ranked, *rows]}
             self._check_whole(trial_id, by_iteration)
@@ -207,9 +207,8 @@ class HalvingRun(Run):
             seat = ledger.seats[trial_id]
             if seat.dropped and rows and rows[-1]["training_iteration"] > seat.scores[seat.rung].iteration:
                 raise self._cannot_rebuild(trial_id, "trained on past a rung at which it should have stopped")
-            awaits_save = seat.is_finalist and seat.at_rung
-            if rows and rows[-1].get("done") and not (seat.dropped or awaits_save):
-                ledger.end(trial_id, "finished", "it met a stopping condition")
+            if rows and rows[-1].get("done") and not seat.dropped:
+                self.end_on(self.trials[trial_id], rows[-1], must_save=seat.is_finalist)
 
     def _check_whole(self, trial_id: str, results: dict[int, Result]) -> None:
         """A rung that the journal lacks must be in the log, or a later result would stand in for it."""
@@ -246,7 +245,11 @@ class HalvingRun(Run):
         stalled = self._idle_since is not None and time.monotonic() - self._idle_since > IDLE_S
         if self.is_open and (stalled or self.teacher.search.is_finished()):
             self._idle_since = None
-            self.ledger.seal()
+            if self.ledger.seal() and stalled:
+                logger.warning(
+                    "The searcher suggests nothing while trials wait at a rung, so their bracket goes on "
+                    "short, and stops fewer of them. If it has a limit on open trials, raise that."
+                )
         self.ledger.settle()
         if self._resources:  # an idle worker of one size would keep a trial of another waiting
             count = len(self.ledger.unfinished) if len(self._resources) == 1 else 0

@@ -16,13 +16,16 @@ from typing import Any, Protocol
 import ray
 from ray import tune
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import AsyncHyperBandScheduler
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchGenerator
+from ray.tune.utils import flatten_dict
 
 from tune_resume.adapters.keeper import Progress
 from tune_resume.adapters.log import logger
 from tune_resume.errors import UnsupportedVersion
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.place import Place
+from tune_resume.storage.sealed import plain
 
 TESTED = ((2, 44), (2, 61))
 
@@ -153,7 +156,7 @@ class FunctionTrial:
 
     def __init__(self, trainable: Any) -> None:
         self._trainable, self._session = trainable, get_session()
-        _require(self._session, "loaded_checkpoint _report_training_result stop_event continue_lock")
+        _require(self._session, "loaded_checkpoint _report_training_result")
         self.trial_id, self.config = trainable.trial_id, copy.deepcopy(trainable.config)
         self.folder, self.pool = trial_places(trainable)
         self.pointer = self._session.loaded_checkpoint and place_of(self._session.loaded_checkpoint)
@@ -166,18 +169,21 @@ class FunctionTrial:
 
     def report(self, result: dict[str, Any], checkpoint: Place | None) -> None:
         """As `tune.report`, for a checkpoint that is in storage already."""
+        vars(self._session).pop("report", None)  # see `report_later`
         if checkpoint:
             persist_artifacts(self._trainable)
         metrics = {**result, "checkpoint_dir_name": checkpoint and checkpoint.name}
         self._session._report_training_result(training_result(checkpoint, metrics))
 
-    def report_while_leaving(self, result: dict[str, Any]) -> None:
-        try:
+    def report_later(self, result: dict[str, Any]) -> None:
+        """Just before the function's next report, which Ray makes for it when it returns. Told now, Ray
+        might stop the trial while an exception is still on its way out, and the error would be lost."""
+
+        def report_both(*args: Any, **kwargs: Any) -> None:
             self.report(result, None)
-        except SystemExit:
-            # A closing generator cannot raise. Ray's next report ends the thread instead.
-            self._session.stop_event.set()
-            self._session.continue_lock.release()
+            self._session.report(*args, **kwargs)
+
+        self._session.report = report_both
 
 
 # In the driver
@@ -387,8 +393,13 @@ def set_search_properties(scheduler: Any, metric: str | None, mode: str | None, 
 
 def arguments_of(scheduler: Any) -> dict[str, Any]:
     """Its plain attributes. In a scheduler that has not run yet, those are its arguments."""
-    plain = (bool, int, float, str)
-    return {name.lstrip("_"): value for name, value in vars(scheduler).items() if type(value) in plain}
+    found = {n.lstrip("_"): v for n, v in vars(scheduler).items() if type(v) in (bool, int, float, str)}
+    if isinstance(scheduler, AsyncHyperBandScheduler):
+        found["rungs"] = str([[float(at) for at, _ in bracket._rungs] for bracket in scheduler._brackets])
+    if mutations := getattr(scheduler, "_hyperparam_mutations", None):
+        ranges = {name: getattr(how, "domain_str", how) for name, how in flatten_dict(mutations).items()}
+        found["hyperparam_mutations"] = str(plain(ranges))
+    return found
 
 
 def searchers_in(search: Any) -> Iterator[Any]:

@@ -114,7 +114,7 @@ class Loop:
                 # A `break` and an exception look the same from here, so the step is not saved.
                 self._keeper.finish()
                 if self._tune and self._metrics is not None:
-                    self._tune.report_while_leaving(self._result(self.iteration + 1))
+                    self._tune.report_later(self._result(self.iteration + 1))
                 raise
             finally:
                 self._in_step = False

@@ -21,6 +21,12 @@ def own_pointer(trial: Trial) -> Place | None:
     return pointer if pointer and pointer.parent.path == folder_of(trial).path else None
 
 
+def ray_saves(trial: Trial, result: Mapping[str, Any], stopping: bool) -> bool:
+    """Whether Ray saves after this result of its own accord."""
+    on_schedule = trial.checkpoint_freq and result["training_iteration"] % trial.checkpoint_freq == 0
+    return bool(on_schedule or result.get("should_checkpoint") or (stopping and trial.checkpoint_at_end))
+
+
 def record_save(ledger: Ledger, trial: Trial, checkpoint: Any) -> None:
     """`checkpoint` is None for a function that has reported none."""
     iteration = int(internals.last_result(trial)["training_iteration"])
@@ -40,11 +46,13 @@ def complete_pointer(ledger: Ledger, trial: Trial, keys: Iterable[str]) -> None:
 
 def forget_if_missing(trial: Trial) -> str | None:
     """Ray would fail the trial on a checkpoint that is gone. Says what was done instead."""
-    pointer = own_pointer(trial)
-    if pointer is None or pointer.exists():
+    pointer = trial.checkpoint and internals.place_of(trial.checkpoint)
+    if not pointer or trial.checkpoint.path == trial.restore_path or pointer.exists():
         return None
+    name = pointer.name if own_pointer(trial) else f"{pointer.parent.name}/{pointer.name}, to be taken over,"
+    internals.forget_checkpoints(trial, [trial.latest_checkpoint_result])
     forget_all_missing(trial)
-    return f"{pointer.name} is missing, so it resumes from the newest checkpoint that is left, if any"
+    return f"{name} is missing, so it resumes from the newest of its own that is left, if any"
 
 
 def forget_all_missing(trial: Trial) -> None:

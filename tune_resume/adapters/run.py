@@ -102,6 +102,10 @@ class Run:
         self._judged = trial
         sighting = self._observe(trial, result)
         if trial.trial_id not in self.ledger.unfinished:
+            if self.ledger.action(trial.trial_id) is Action.RUN:  # it died in its last save
+                if result["training_iteration"] < self.ledger.trials[trial.trial_id].save_at:
+                    return TrialScheduler.CONTINUE
+                self.save(trial, result, stopping=True)
             return TrialScheduler.STOP
         if self._fatal or (sighting is Sighting.RESTART and self._send_back(trial, result)):
             return TrialScheduler.NOOP
@@ -180,6 +184,15 @@ class Run:
                 'resume with on_restart="restore".'
             )
         return sighting
+
+    def save(self, trial: Trial, result: Result, stopping: bool) -> None:
+        if not pointers.ray_saves(trial, result, stopping):
+            self.ray.save(trial)
+
+    def end_on(self, trial: Trial, result: Result, must_save: bool = False) -> None:
+        """This result is the trial's last. If a checkpoint goes with it, a kill must not lose that."""
+        saves = must_save or pointers.ray_saves(trial, result, stopping=True)
+        self.ledger.end(trial.trial_id, *self.outcome(trial), saves * int(result["training_iteration"]))
 
     def position(self, result: Result) -> tuple[int, float | None]:
         return int(result["training_iteration"]), as_number(result.get(self.settings["time_attr"]))

@@ -17,6 +17,16 @@ from tune_resume.storage.memory import read_memory, write_memory
 from tune_resume.storage.place import Place
 
 
+def read_generators() -> tuple[Any, Any]:
+    """Searchers and PBT draw from these. Seeded afresh by the script, they would repeat configurations."""
+    return random.getstate(), np.random.get_state()
+
+
+def write_generators(states: tuple[Any, Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+
+
 @dataclass
 class Pupil:
     known_as: str  # the id that the searcher gave it; a restarted trial has another
@@ -63,8 +73,7 @@ class Teacher:
             "files": files,
             "trials": self.unsnapshotted,
             "open": {trial: (pupil.known_as, pupil.taught) for trial, pupil in self.open.items()},
-            # Searchers draw from these. Seeded afresh by the script, they would repeat configurations.
-            "generators": (random.getstate(), np.random.get_state()),
+            "generators": read_generators(),
         }
         write_memory(self._memory, cloudpickle.dumps(memory))
 
@@ -79,8 +88,7 @@ class Teacher:
             if self.search.has_checkpoint(folder):
                 self.search.restore_from_dir(folder)
         self.open = {trial: Pupil(*pupil) for trial, pupil in memory["open"].items()}
-        random.setstate(memory["generators"][0])
-        np.random.set_state(memory["generators"][1])
+        write_generators(memory["generators"])
         return dict(memory["trials"])
 
 

@@ -45,7 +45,9 @@ def summarize(ledger: Ledger) -> None:
         if record.outcome in ("failed", "quarantined"):
             lost.append(f"{trial} {_verb(record.outcome)}: {record.reason}")
         elif record.recoveries:
-            recovered.append(f"{trial} recovered: {'; '.join(record.recoveries[-3:])}")
+            recovered.append(
+                f"{trial} recovered: {'; '.join(note.rstrip('.') for note in record.recoveries[-3:])}"
+            )
     quarantined = sum(record.outcome == "quarantined" for record in ledger.trials.values())
     counts = (
         f"{len(ledger.trials)} trials: {len(recovered)} recovered, {quarantined} quarantined, "

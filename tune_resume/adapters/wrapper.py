@@ -15,6 +15,7 @@ from tune_resume.adapters import internals, pointers
 from tune_resume.adapters.log import logger
 from tune_resume.adapters.run import Result, Run
 from tune_resume.adapters.scheduler import GuardedScheduler, require
+from tune_resume.adapters.teacher import read_generators, write_generators
 from tune_resume.search.guard import Track
 from tune_resume.storage.layout import SCHEDULER_MEMORY
 from tune_resume.storage.memory import read_memory, write_memory
@@ -82,12 +83,20 @@ class WrappedRun(Run):
 
     def judge(self, trial: Trial, result: Result, fresh: bool) -> str:
         if not fresh:
-            return TrialScheduler.CONTINUE
+            # A pause stands if the trial died before it could save for it.
+            saved = self.ledger.trials[trial.trial_id].saved_iteration
+            is_back = saved < self.guard.track(trial.trial_id).highest <= result["training_iteration"]
+            return (
+                self._verdicts.get(trial.trial_id, TrialScheduler.CONTINUE)
+                if is_back
+                else TrialScheduler.CONTINUE
+            )
         decision = self._inner.on_trial_result(self.ray.for_scheduler(), trial, result)
         self._has_news = True
         self._verdicts.pop(trial.trial_id, None)
         if decision == TrialScheduler.STOP:
             self._verdicts[trial.trial_id] = decision
+            self.end_on(trial, result)
             return decision
         self.teacher.teach(trial.trial_id, result["training_iteration"], [result])
         if decision != TrialScheduler.CONTINUE:
@@ -113,6 +122,7 @@ class WrappedRun(Run):
 
     def hear_last(self, trial: Trial, result: Result, fresh: bool) -> None:
         """The scheduler and the searcher both hear of it when the trial has ended."""
+        self.end_on(trial, result)
 
     def outcome(self, trial: Trial) -> tuple[str, str]:
         if self._verdicts.get(trial.trial_id) == TrialScheduler.STOP:
@@ -130,7 +140,7 @@ class WrappedRun(Run):
                 self._inner.on_trial_complete(self.ray.raw, trial, result)
 
     def may_go_on(self, trial: Trial) -> bool:
-        return trial.trial_id not in self._verdicts
+        return self._verdicts.get(trial.trial_id) != TrialScheduler.PAUSE
 
     def choose_other(self) -> Trial | None:
         return self._inner.choose_trial_to_run(self.ray.for_scheduler())
@@ -139,9 +149,13 @@ class WrappedRun(Run):
         if self._has_news:
             tracks = {member: asdict(self.guard.track(member)) for member in self._members}
             pickling = type("Pickler", (cloudpickle.CloudPickler,), {"persistent_id": self._name_of})
-            pickling(pickled := io.BytesIO()).dump(
-                (vars(self._inner), tracks, self._verdicts, self._exploits)
-            )
+            memory = {"inner": vars(self._inner), "tracks": tracks, "verdicts": self._verdicts}
+            memory |= {
+                "exploits": self._exploits,
+                "trials": len(self.trials),
+                "generators": read_generators(),
+            }
+            pickling(pickled := io.BytesIO()).dump(memory)
             write_memory(self.ray.experiment / SCHEDULER_MEMORY, pickled.getvalue())
             self._has_news = False
 
@@ -149,8 +163,11 @@ class WrappedRun(Run):
         tracks: dict[str, dict[str, Any]] = {}
         if pickled := read_memory(self.ray.experiment / SCHEDULER_MEMORY):
             unpickling = type("Unpickler", (pickle.Unpickler,), {"persistent_load": self._named})
-            state, tracks, self._verdicts, self._exploits = unpickling(io.BytesIO(pickled)).load()
-            vars(self._inner).update(state)
+            memory = unpickling(io.BytesIO(pickled)).load()
+            tracks, self._verdicts, self._exploits = memory["tracks"], memory["verdicts"], memory["exploits"]
+            vars(self._inner).update(memory["inner"])
+            if memory["trials"] == len(self.trials):  # otherwise the searcher's memory has later ones
+                write_generators(memory["generators"])
         elif any(logs.values()):
             logger.warning(
                 "%s has no memory of the results so far, and goes on without.", self.settings["inner"]
@@ -167,10 +184,9 @@ class WrappedRun(Run):
             for row in rows:
                 if not row.get("done"):
                     self.teacher.teach(trial_id, row["training_iteration"], [row])
-            if self._verdicts.get(trial_id) == TrialScheduler.STOP or internals.last_result(trial).get(
-                "done"
-            ):
-                self.ledger.end(trial_id, *self.outcome(trial))
+            last = internals.last_result(trial)
+            if self._verdicts.get(trial_id) == TrialScheduler.STOP or last.get("done"):
+                self.end_on(trial, {"training_iteration": 0, **last})
         for trial_id in self._exploits.keys() & self.trials.keys():
             trial, exploit = self.trials[trial_id], self._exploits[trial_id]
             trial.set_config(exploit["config"])

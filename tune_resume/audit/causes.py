@@ -25,7 +25,7 @@ class Cause(Enum):
     )
     DAMAGED = (
         "checkpoint-damaged", "error", "A checkpoint is damaged",
-        f"{_REPAIR} to set it aside. The trial then resumes from its newest intact one.",
+        f"{_REPAIR} to set it aside. A trial that is resumed passes over it in any case.",
     )
     STOCK_DAMAGED = (
         "checkpoint-damaged", "error", "A checkpoint lacks its data",

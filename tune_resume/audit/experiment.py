@@ -118,7 +118,7 @@ def _replay(experiment: Experiment) -> None:
     try:
         settings = facts[0]["settings"] if facts else {}
         experiment.metric, experiment.mode = settings.get("metric"), settings.get("mode")
-        if "reduction_factor" in settings and "stop_last_trials" in settings:
+        if settings.get("scheduler") in ("SafeBOHB", "SafeHyperBand"):
             experiment.ledger = Halving(Settings(*(settings[f.name] for f in fields(Settings))), facts)
         else:
             experiment.ledger = Ledger(facts)

@@ -179,4 +179,4 @@ class TrialChecks:
             )
             yield Cause.RETRIED if is_known or record else Cause.FAILED_ONCE, ERROR_FILE, error
         if trial.status in UNFINISHED and not self._experiment.live and trial.trial_id not in self._replaced:
-            yield Cause.INTERRUPTED if record else Cause.STRANDED, "", f"Left {trial.status} {where}"
+            yield Cause.INTERRUPTED if record else Cause.STRANDED, "", f"Left unfinished {where}"

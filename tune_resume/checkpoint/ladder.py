@@ -8,6 +8,7 @@ from typing import Any
 
 from tune_resume.checkpoint.history import Identity, checkpoint_number, checkpoints, set_aside_place
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
+from tune_resume.checkpoint.verify import find_damage
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.place import Place
 
@@ -37,7 +38,9 @@ class Ladder:
     def likely_seed(self) -> int | None:
         """The seed of the checkpoint that `descend` will load, if that proves intact."""
         if (source := self._source()) and (manifest := _peek(source)):
-            return manifest.seed
+            damage = find_damage(source, manifest)
+            if all(manifest.files[item.name].from_setup for item in damage):
+                return manifest.seed
         return newest.seed if (newest := self._newest()) else None
 
     def descend(self, load: Load) -> Landing:

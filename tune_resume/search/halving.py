@@ -98,10 +98,11 @@ class Halving(Ledger):
             self.record("result", trial=trial, rung=rung, score=score, time=time, iteration=iteration)
         return reached
 
-    def seal(self) -> None:
-        """No more trials can come, so a short bracket stops waiting for them."""
-        if self.brackets and self.brackets[-1].free_seats:
+    def seal(self) -> bool:
+        """No more trials can come, so a short bracket stops waiting for them. Says if there was one."""
+        if is_short := bool(self.brackets and self.brackets[-1].free_seats):
             self.record("sealed", bracket=len(self.brackets) - 1)
+        return is_short
 
     def settle(self) -> None:
         """Record every verdict that has become certain."""
@@ -112,7 +113,9 @@ class Halving(Ledger):
                 self.record(kind, trial=verdict.seat.trial, rung=verdict.seat.rung, rank=verdict.rank)
 
     def action(self, trial: str) -> Action:
-        if trial not in self.unfinished or (seat := self.seats[trial]).dropped:
+        if trial not in self.unfinished:
+            return super().action(trial)
+        if (seat := self.seats[trial]).dropped:
             return Action.STOP
         if not seat.at_rung:
             return Action.RUN

@@ -22,6 +22,7 @@ class TrialRecord:
     reason: str = ""
     saved: dict[str, int] = field(default_factory=dict)  # checkpoint name -> iteration, oldest first
     saved_iteration: int = 0  # of the last save, even one that left no checkpoint
+    save_at: int = 0  # it has ended, but runs on until it has a checkpoint of this iteration
     judged_iteration: int = -1  # of its last result at a rung
     recoveries: list[str] = field(default_factory=list)
 
@@ -50,6 +51,7 @@ class Ledger:
                 self.unfinished.add(trial)
             case "ended":
                 self.trials[trial].outcome, self.trials[trial].reason = fact["outcome"], fact["reason"]
+                self.trials[trial].save_at = fact.get("save_at", 0)
                 self.unfinished.discard(trial)
             case "revived":
                 self.trials[trial].outcome, self.trials[trial].reason = None, ""
@@ -68,9 +70,12 @@ class Ledger:
     def admit(self, trial: str, tag: str, folder: str) -> None:
         self.record("admitted", trial=trial, tag=tag, folder=folder)
 
-    def end(self, trial: str, outcome: str, reason: str = "") -> None:
+    def end(self, trial: str, outcome: str, reason: str = "", save_at: int = 0) -> None:
         if trial in self.unfinished:
-            self.record("ended", trial=trial, outcome=outcome, reason=reason)
+            self.record("ended", trial=trial, outcome=outcome, reason=reason, save_at=save_at)
 
     def action(self, trial: str) -> Action:
-        return Action.RUN if trial in self.unfinished else Action.STOP
+        record = self.trials[trial]
+        return (
+            Action.RUN if trial in self.unfinished or record.saved_iteration < record.save_at else Action.STOP
+        )
