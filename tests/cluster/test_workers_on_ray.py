@@ -17,6 +17,13 @@ def test_an_undisturbed_study_redoes_nothing_and_audits_clean(study):
     assert code == 0 and {severity for _, severity in findings} <= {"info"}
 
 
+def test_a_worker_that_is_slow_to_start_is_not_discarded(study):
+    # Trial 1's process stays in `setup` until the other worker has taken five more trials.
+    done = study(searcher="listed", faults=[{"on": "setup", "q": 1, "after": (5, 1)}]).run()
+    done.assert_ends_right(redone=[])
+    assert done.rows(done.trials[1])[0]["pid"] != done.rows(done.trials[0])[0]["pid"]
+
+
 def test_without_actor_reuse(study):
     study(reuse_actors=False, qs=[0, 1, 2, 4, 3]).run().assert_ends_right(
         {0: 9, 1: 3, 2: 3, 3: 1, 4: 1}, redone=[]

@@ -25,17 +25,18 @@ class ChildActors:
 
     def owns(self, handle: Any) -> bool:
         """False for an actor that was passed in, looked up by name or detached: others may share it."""
-        if id(handle) not in self._met and handle._ray_original_handle:
-            from ray._private.state import actors
+        from tune_resume.adapters.internals import made_here
 
-            if not actors(handle._actor_id.hex()).get("IsDetached"):
-                self._met[id(handle)] = handle
+        if id(handle) not in self._met and made_here(handle):
+            self._met[id(handle)] = handle
         return id(handle) in self._met
 
     def call(self, handle: Any, name: str, method: str, *arguments: Any) -> Any:
         import ray
 
-        answer = handle.__ray_call__.remote(_in_actor, self._timeout_s, method, *arguments)
+        from tune_resume.adapters.internals import call_in
+
+        answer = call_in(handle, _in_actor, self._timeout_s, method, *arguments)
         if method == "note_setup":
             self._starting[id(handle)] = [answer]  # the trial need not wait while the actor starts
             return None

@@ -39,6 +39,7 @@ def _unsupported(missing: object) -> UnsupportedVersion:
 
 
 try:
+    from ray._private.state import actors
     from ray.train._internal.session import _FutureTrainingResult, _TrainingResult, get_session
     from ray.tune.schedulers.util import _set_search_properties_backwards_compatible
 except ImportError as error:
@@ -151,6 +152,17 @@ def reissue(trainable: Any, result: dict[str, Any]) -> dict[str, Any]:
     return trainable._last_result
 
 
+def made_here(actor: Any) -> bool:
+    """Whether this process made the actor, and did not detach it."""
+    _require(actor, "_ray_original_handle _actor_id __ray_call__")
+    return bool(actor._ray_original_handle) and not actors(actor._actor_id.hex()).get("IsDetached")
+
+
+def call_in(actor: Any, function: Any, *arguments: Any) -> Any:
+    """Runs `function(instance, *arguments)` in the actor's process."""
+    return actor.__ray_call__.remote(function, *arguments)
+
+
 class FunctionTrial:
     """The trial that the calling function trainable belongs to."""
 
@@ -237,7 +249,8 @@ class Controller:
             "_pending_trials _running_trials _resetting_trials _live_trials _fail_fast _has_errored "
             "_queued_trial_decisions _cached_trial_decisions _set_trial_status _trial_task_failure "
             "_unstage_trial_with_resources _validate_result_metrics _schedule_trial_save _wrapped "
-            "_mark_trial_to_checkpoint",
+            "_mark_trial_to_checkpoint _trial_to_actor _actor_manager _started_actors _max_pending_trials "
+            "_maybe_reuse_cached_actor _maybe_update_trial_queue",
         )
         _require(raw._callbacks, "_callbacks")
         _require(raw._checkpoint_manager, "_storage _sync_every_n_trial_checkpoints")
@@ -315,6 +328,23 @@ class Controller:
                     trial.run_metadata.num_failures -= 1
                 self._queued_trial_decisions.pop(trial.trial_id, None)
                 super()._trial_task_failure(trial, exception)
+
+            # Ray allows a searcher one pending trial, and discards that trial's starting process whenever
+            # another worker comes free. With steps shorter than a start-up, no second worker ever starts.
+            def _is_starting(self, trial: Trial) -> bool:
+                actor = self._trial_to_actor.get(trial)
+                return self._actor_manager.is_actor_started(actor) and actor not in self._started_actors
+
+            def _maybe_reuse_cached_actor(self, trial: Trial) -> bool:
+                return not self._is_starting(trial) and super()._maybe_reuse_cached_actor(trial)
+
+            def _maybe_update_trial_queue(self) -> None:
+                starting = sum(map(self._is_starting, self._pending_trials))
+                self._max_pending_trials += starting
+                try:
+                    super()._maybe_update_trial_queue()
+                finally:
+                    self._max_pending_trials -= starting
 
             def _validate_result_metrics(self, result: dict[str, Any]) -> None:
                 if listener.wants_metric_check():
