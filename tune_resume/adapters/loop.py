@@ -156,8 +156,10 @@ class Loop:
         if self._tune and result is not None:
             # Ray pauses a function with its last reported checkpoint, so every result brings one.
             self._tune.report(result, keeper.save_next(self._progress, "asked", self._tune.highest_number))
-        elif self._tune or (self._save_every_s is not None and subject.folder_to_commit is None):
-            keeper.save_if_due(self._progress, self._save_every_s or UNREPORTED_SAVE_S * bool(self._tune))
+        elif self._tune:
+            keeper.save_if_due(self._progress, UNREPORTED_SAVE_S)
+        elif self._save_every_s is not None and subject.folder_to_commit is None:
+            keeper.save_if_due(self._progress, self._save_every_s)
         else:
             keeper.save_next(self._progress, "automatic")
         subject.folder_to_commit = None
