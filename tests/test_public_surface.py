@@ -56,7 +56,9 @@ def test_signatures(name):
     found = tune_resume
     for part in name.split("."):
         found = getattr(found, part)
-    bare = [p.replace(annotation=p.empty) for p in inspect.signature(found).parameters.values()]
+    parameters = inspect.signature(found).parameters.values()
+    # Ray adds this one to the methods of any class that it has run as an actor.
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "_ray_trace_ctx"]
     assert str(inspect.Signature(bare)) == f"({SIGNATURES[name]})"
 
 
