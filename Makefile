@@ -59,7 +59,7 @@ OLDEST_PYTHON ?= $(PYTHON)
 NEWEST_PYTHON ?= $(PYTHON)
 .venv-oldest/ready: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q 'ray[tune]==2.44.0' 'ConfigSpace<1' 'numpy<2' pytest pytest-timeout 'moto[server]' -e .
+	$(@D)/bin/pip install -q 'ray[tune]==2.44.0' 'ConfigSpace<1' 'numpy<2' 'pyarrow<26' pytest pytest-timeout 'moto[server]' -e .
 	touch $@
 
 .venv-newest/ready: pyproject.toml
