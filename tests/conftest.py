@@ -4,13 +4,12 @@ from pathlib import Path
 
 from examples.local_ray import loopback_only
 
-ROOT = Path(__file__).parent.parent
+# Ray reads some of these once, on import, and a folder's own conftest can load before `pytest_configure`.
+ENVIRONMENT = ExitStack()
+ENVIRONMENT.enter_context(loopback_only())
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import the tests' trainables
+os.environ["KERAS_BACKEND"] = "torch"
 
 
 def pytest_configure(config):
-    # Before any test module imports Ray, which reads some of these once.
-    stack = ExitStack()
-    stack.enter_context(loopback_only())
-    config.add_cleanup(stack.close)
-    os.environ["PYTHONPATH"] = str(ROOT)  # workers import the tests' trainables
-    os.environ["KERAS_BACKEND"] = "torch"
+    config.add_cleanup(ENVIRONMENT.close)

@@ -1,11 +1,13 @@
 import pytest
 from ray.cluster_utils import Cluster
+from ray.util import get_node_ip_address
 
 from tests.cluster.study import Study
 
 
 @pytest.fixture(scope="module")
 def cluster():
+    assert get_node_ip_address() == "127.0.0.1"
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
     yield cluster
     cluster.shutdown()
