@@ -23,27 +23,50 @@ def test_the_scheduler_remembers_the_trials_before_a_restart(study, scheduler, e
 
 @pytest.mark.parametrize("synch", [True, False])
 def test_under_pbt_a_crash_undoes_no_exploit_and_mutations_take_effect(study, synch):
-    faults = [{"q": 0, "iteration": 5, "die": True}, {"q": 0, "iteration": 4, "driver": "SIGKILL"}]
+    # Trial 0 is the worse one. The driver dies in its first step after an exploit, its worker in the second.
+    first = 4 if synch else 7
+    faults = [
+        {"q": 1, "iteration": first, "sleep": 60},
+        {"q": 0, "iteration": first, "after": (1, first), "driver": "SIGKILL"},
+        {"q": 0, "iteration": first + 1, "die": True},
+    ]
+    if not synch:  # a donor saves only once it has a rival
+        faults += [{"q": 1, "iteration": 6, "after": (0, 4)}, {"q": 0, "iteration": 6, "after": (1, 7)}]
     done = study(
         scheduler="pbt", scheduler_arguments={"synch": synch}, trainable="Climber", qs=[0, 4], every=1
     )
-    done.run(
-        KILLED, faults=faults, stop={"training_iteration": 12}, step_s=0.1
-    ).resume().assert_faults_fired()
-    assert done.facts("lineage") and not done.facts("restart")
+    assert done.run(KILLED, faults=faults, stop={"training_iteration": 12}).facts("lineage")
+    done.resume().assert_faults_fired()
+    assert not done.facts("restart")
+    rows = done.rows(min(done.ending["trials"], key=lambda trial: trial["id"]))[first - 1 :]
+    donors_height, rate = 5 * (first - 1), rows[0]["rate"]
+    assert rate in (4, 6)
+    assert [-row["loss"] for row in rows[:2]] == [donors_height + rate, donors_height + 2 * rate]
     assert {trial["iteration"] for trial in done.ending["trials"]} == {12}
-    exploits = 0
     for trial in done.ending["trials"]:
         rows = [row for row in done.rows(trial) if not row["redelivered"]]
         assert [row["rate"] for row in rows] == [row["config"]["rate"] for row in rows]
         for before, after in pairwise(rows):
-            exploits += bool(after["restored_from"])
             if after["rate"] == before["rate"] and not after["restored_from"]:
                 assert after["loss"] == pytest.approx(before["loss"] - after["rate"])
         rates = [row["rate"] for row in rows]
         changes = [after for before, after in pairwise(rates) if after != before]
         assert rates[0] not in changes, "it went back to its first configuration"
-    assert exploits
+    assert done.audit()[0] == 0
+
+
+def test_under_pbt_a_trial_that_is_exploited_while_it_saves_trains_on(study):
+    # Trial 0 is the worse one, and is still in the save of its pause when its donor reports.
+    faults = [
+        {"on": "save", "q": 0, "iteration": 3, "after": (1, 3), "sleep": 2},
+        {"q": 1, "iteration": 3, "after": (0, 3), "sleep": 0.7},
+    ]
+    done = study(scheduler="pbt", scheduler_arguments={"synch": True}, trainable="ClimberWithFiles")
+    done.run(qs=[0, 4], faults=faults, every=1, stop={"training_iteration": 5})
+    done.assert_faults_fired()
+    assert [trial["iteration"] for trial in done.ending["trials"]] == [5, 5]
+    last = done.rows(done.ending["trials"][0])[-1]
+    assert last["rate"] in (4, 6) and last["loss"] == -(3 * 5 + 2 * last["rate"])
     assert done.audit()[0] == 0
 
 

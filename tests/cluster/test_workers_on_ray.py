@@ -173,6 +173,13 @@ def test_stop_and_done_end_a_trial_early_and_a_death_in_that_last_save_loses_not
     assert [Path(done.trials[q]["checkpoint"], "note").read_text() for q in (0, 1)] == ["2", "7"]
 
 
+@pytest.mark.soak
+def test_a_finalist_that_trains_past_max_t_ends_at_stop_though_it_dies_in_its_last_save(study):
+    faults = [{"on": "save", "q": 0, "iteration": 11, "die": True}]
+    done = study(trainable="ToyWithFiles", faults=faults, scheduler_arguments={"stop_last_trials": False})
+    done.run(stop={"training_iteration": 11}).assert_ends_right({**NINE_END_AT, 0: 11})
+
+
 @pytest.mark.parametrize("trainable", ["Toy", "Plain"])
 def test_with_only_the_score_stored_beside_checkpoints(study, trainable):
     environment = {"TUNE_ONLY_STORE_CHECKPOINT_SCORE_ATTRIBUTE": "1"}

@@ -238,3 +238,8 @@ class Climber(ResumableTrainable):
         Stage({**self.config, "q": int(self.trial_id[-5:])}).step(self.iteration + 1)
         self.height += self.rate
         return {"loss": -self.height, "rate": self.rate}
+
+
+class ClimberWithFiles(Climber):
+    def save_checkpoint(self, checkpoint_dir):
+        Stage({**self.config, "q": int(self.trial_id[-5:])}).at("save", self.iteration)

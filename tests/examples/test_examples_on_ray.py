@@ -184,3 +184,10 @@ def test_rays_own_examples_with_only_the_base_class_changed(tmp_path, example, s
         rows = reported(analysis, trial, metric)
         assert rows == list(undisturbed(original, trial.config, metric, len(rows)).items())
     assert max(trial.last_result["training_iteration"] for trial in analysis.trials) == 9
+
+
+def test_several_experiments_in_one_call_are_refused(tmp_path):
+    experiments = [tune.Experiment(name, lambda _: None, storage_path=str(tmp_path)) for name in "ab"]
+    with pytest.raises(ValueError, match="got 2 experiments.* once for each"):
+        tune.run(experiments, scheduler=SafeBOHB(), metric="loss", mode="min", verbose=0)
+    assert not list(tmp_path.glob("*/*/*"))

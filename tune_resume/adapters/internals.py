@@ -211,20 +211,22 @@ class Request:
     retries_errored: bool
     skips_unfinished: bool
     num_samples: int
+    experiments: int
 
     @classmethod
     def current(cls) -> Request:
         names = next((frame.f_locals for frame in _callers("run") if "resume_config" in frame.f_locals), None)
         if names is None:
             raise _unsupported("resume_config in tune.run")
-        config = names["resume_config"]
+        config, experiments = names["resume_config"], names["experiments"]
         return cls(
             constructed="runner" in names,
             resume=config is not None,
             or_start=str(names["resume"]).startswith("AUTO"),
             retries_errored=config is not None and config.errored != config.ResumeType.SKIP,
             skips_unfinished=config is not None and config.unfinished == config.ResumeType.SKIP,
-            num_samples=names["experiments"][0].spec.get("num_samples", 1),
+            num_samples=experiments[0].spec.get("num_samples", 1),
+            experiments=len(experiments),
         )
 
 
@@ -250,7 +252,7 @@ class Controller:
             "_queued_trial_decisions _cached_trial_decisions _set_trial_status _trial_task_failure "
             "_unstage_trial_with_resources _validate_result_metrics _schedule_trial_save _wrapped "
             "_mark_trial_to_checkpoint _trial_to_actor _actor_manager _started_actors _max_pending_trials "
-            "_maybe_reuse_cached_actor _maybe_update_trial_queue",
+            "_maybe_reuse_cached_actor _maybe_update_trial_queue _schedule_trial_pause",
         )
         _require(raw._callbacks, "_callbacks")
         _require(raw._checkpoint_manager, "_storage _sync_every_n_trial_checkpoints")
@@ -328,6 +330,15 @@ class Controller:
                     trial.run_metadata.num_failures -= 1
                 self._queued_trial_decisions.pop(trial.trial_id, None)
                 super()._trial_task_failure(trial, exception)
+
+            def _schedule_trial_pause(self, trial: Trial, should_checkpoint: bool = True) -> None:
+                # Synchronous PBT pauses a trial that may be saving. Ray would then stop it for good after
+                # its next save, and the abandoned save could land on top of the exploit.
+                if trial.is_saving and not should_checkpoint:
+                    ray.wait([trial.temporary_state.saving_to.future])
+                    trial.temporary_state.saving_to = None
+                    self._cached_trial_decisions.pop(trial.trial_id, None)
+                super()._schedule_trial_pause(trial, should_checkpoint)
 
             # Ray allows a searcher one pending trial, and discards that trial's starting process whenever
             # another worker comes free. With steps shorter than a start-up, no second worker ever starts.

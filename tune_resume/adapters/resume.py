@@ -31,6 +31,11 @@ def start(run: Run) -> None:
         previous.close()
     _last.on_close = run.on_close
     ray, request = run.ray, internals.Request.current()
+    if request.experiments > 1:
+        raise ValueError(
+            f"tune.run got {request.experiments} experiments; this scheduler keeps the journal of one. "
+            "Nothing was started. Call tune.run once for each."
+        )
     try:
         run.lease = run.on_close.enter_context(Lease(ray.experiment))
         run.publisher = Publisher(ray.staging, ray.experiment, ray.session, run.teacher.unsnapshotted.clear)
