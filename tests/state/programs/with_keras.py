@@ -76,3 +76,15 @@ class OwnLoop(ResumableTrainable):
         copy.set_weights(self.model.get_weights())
         played = [model(x).sum().item() for model in self.copies]
         return {"value": (self.mean.result().item(), self.model.calls, played)}
+
+
+class MixedPrecision(ResumableTrainable):
+    """Under float16, `compile` wraps the optimizer in one that scales the loss."""
+
+    def setup(self, config):
+        self.model = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
+        self.model.dtype_policy = "mixed_float16"
+        self.model.compile(keras.optimizers.SGD(0.1), "mse")
+
+    def step(self):
+        return {"value": (self.model.train_on_batch(*batch()), self.model.optimizer.dynamic_scale.numpy())}

@@ -180,14 +180,19 @@ def _hide_first_look(model: Any) -> None:
     vars(model)["_symbolic_build"] = once
 
 
+def _rate(optimizer: Any) -> Any:
+    """A `LossScaleOptimizer`'s own is 0, and setting its `learning_rate` sets the inner one's."""
+    return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+
+
 class Optimizer(Holder):
     def variables(self, obj: Any) -> list[Any]:
-        return [variable for variable in obj.variables if variable is not obj._learning_rate]
+        return [variable for variable in obj.variables if variable is not _rate(obj)]
 
     def parts(self, obj: Any) -> Parts:
         # As a number, so that a new config can change it.
-        settable = isinstance(obj._learning_rate, keras.Variable)
-        return super().parts(obj) | ({":lr": float(obj._learning_rate.numpy())} if settable else {})
+        settable = isinstance(_rate(obj), keras.Variable)
+        return super().parts(obj) | ({":lr": float(_rate(obj).numpy())} if settable else {})
 
     def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
         parts, _ = super().describe(obj, node, walk)
