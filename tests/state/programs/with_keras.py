@@ -88,3 +88,24 @@ class MixedPrecision(ResumableTrainable):
 
     def step(self):
         return {"value": (self.model.train_on_batch(*batch()), self.model.optimizer.dynamic_scale.numpy())}
+
+
+class Annealed(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self._temperature = 1.0
+
+    def call(self, x):
+        return x / self._temperature
+
+
+class Stateful(ResumableTrainable):
+    """Stateful recurrent layers, one of them built lazily, and a private number on a layer."""
+
+    def setup(self, config):
+        self.annealed, self.lazy = Annealed(), layers.GRU(1, stateful=True)
+        self.model = keras.Sequential([keras.Input((4, 1), 8), layers.LSTM(2, stateful=True), self.annealed])
+
+    def step(self):
+        self.annealed._temperature *= 0.9
+        return {"value": self.lazy(self.model(batch()[0][..., None])[..., None]).tolist()}

@@ -33,12 +33,21 @@ def _layers(obj: Any) -> list[Any]:
     return [layer for layer in layers if layer is obj or not isinstance(layer, keras.layers.InputLayer)]
 
 
+def _carried(obj: Any) -> Parts:
+    """The states of stateful recurrent layers, which Keras leaves out of `variables`."""
+    states = [layer.states for layer in _layers(obj) if isinstance(layer, keras.layers.RNN) and layer.states]
+    return {f":states[{index}]": state for index, state in enumerate(keras.tree.flatten(states))}
+
+
 def _settings(layer: Any) -> dict[str, Any]:
     """A layer's numbers, its optimizer, and whatever a class of the user's keeps on it."""
     custom = not type(layer).__module__.startswith("keras.")
     found = {"trainable": layer.trainable} if isinstance(layer, keras.Layer) else {}
     for name, value in vars(layer).items():
-        if name[0] != "_" and name not in _KERAS_OWN and not callable(getattr(type(layer), name, None)):
+        if name[0] == "_":  # Keras's own machinery lies among these
+            if custom and isinstance(value, (int, float, np.number, np.ndarray)):
+                found[name] = value
+        elif name not in _KERAS_OWN and not callable(getattr(type(layer), name, None)):
             own = custom and not any(isinstance(item, _TRACKED) for item in keras.tree.flatten(value))
             if own or isinstance(value, (int, float, keras.optimizers.Optimizer)):
                 found[name] = value
@@ -79,7 +88,7 @@ class Holder(Kind):
         for index, layer in enumerate(_layers(obj)):
             prefix = f".layers[{index - 1}]." if index else "."
             parts.update({prefix + name: value for name, value in _settings(layer).items()})
-        return parts
+        return parts | _carried(obj)
 
     def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
         parts, layers = self.parts(obj), _layers(obj)
@@ -158,6 +167,9 @@ class Holder(Kind):
                 now = getattr(layer, name, ABSENT) if name.isidentifier() else value
                 if not (now is value or (isinstance(value, (int, float)) and now == value)):
                     setattr(layer, name, value)
+        for label, state in _carried(obj).items():
+            if parts.get(label, state) is not state:
+                state.assign(parts[label])
         if ":compile" in parts:
             obj.compile(**parts[":compile"])
         if "has_seen_data" in node and getattr(obj, "compiled", False) and _is_new_to_data(obj):
