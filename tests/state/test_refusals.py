@@ -2,6 +2,7 @@ import sqlite3
 import sys
 import types
 
+import keras
 import lightning
 import pytest
 import torch
@@ -78,3 +79,10 @@ def test_a_file_that_a_step_opened_is_left_as_setup_had_it(trial):
     first.roots.update(log=sys.stderr, other=sys.stdout)
     second.restore(first.save())
     assert second.roots == {"log": None}
+
+
+def test_a_keras_model_that_no_restore_could_make_is_refused_at_the_save(trial):
+    run = trial(lambda: {"model": keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])})
+    run.roots["model"] = keras.Sequential([*run["model"].layers, keras.layers.Dense(1)])
+    with pytest.raises(UnsavableState, match="model was made .* from setup's layers. Do that in setup"):
+        run.capture()

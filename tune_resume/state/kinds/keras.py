@@ -101,6 +101,8 @@ class Holder(Kind):
         if getattr(obj, "compiled", False) and id(obj.optimizer) not in walk.origins:
             parts[":compile"] = {**obj._compile_config.config, "optimizer": obj.optimizer}
         if "origin" not in node:
+            if isinstance(obj, keras.Layer) and any(id(v) in walk.origins for v in obj.variables):
+                raise Refusal("was made or picked out after setup, from setup's layers. Do that in setup")
             try:
                 config = keras.saving.serialize_keras_object(obj)
                 node["config"] = json.loads(json.dumps({**config, "compile_config": None}))
