@@ -7,6 +7,7 @@ import os
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
 
@@ -323,3 +324,12 @@ class Unaliased(Base):
         weight.data = 0.5 * weight.data + 0.1
         self.memory += [(torch.rand(2), torch.tensor(i)) for i in range(100)]
         return {"value": (loss, weight.sum().item(), sum(a.sum() * b for a, b in self.memory).item())}
+
+
+class Pruned(Base):
+    """Pruning mid-run, which turns a weight into a plain attribute."""
+
+    def step(self):
+        if self.iteration in (1, 4):
+            prune.l1_unstructured(self.model[0], "weight", 0.3)
+        return super().step()

@@ -62,7 +62,8 @@ class Module(Kind):
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         rest, state = undotted(parts), vars(obj)
         saved = {name: table for table, names in zip(_TABLES, node["tables"], strict=True) for name in names}
-        homes = {name: table for table in _TABLES for name in state[table]} | saved
+        kept = {name: table for table in _TABLES for name, v in state[table].items() if rest.get(name) is v}
+        homes = kept | saved
         for table in _TABLES:
             members = {name: rest.pop(name) for name in list(rest) if homes.get(name) == table}
             state[table].clear()
