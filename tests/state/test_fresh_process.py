@@ -48,6 +48,7 @@ def test_resumes_exactly(runs, name):
 def test_only_what_has_no_other_form_is_pickled(runs):
     pickled = {name: read_manifest(Place.at(runs[0] / name / "straight-3")).pickled for name in PROGRAMS}
     assert {"day", "share", "position", "late", "forest.estimators_[0].tree_"} <= set(pickled.pop("Pickles"))
+    assert pickled.pop("Hooks") == ["model.0.weight:_backward_hooks[0]"]
     assert {name: paths for name, paths in pickled.items() if paths} == {}
 
 

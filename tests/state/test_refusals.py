@@ -86,3 +86,10 @@ def test_a_keras_model_that_no_restore_could_make_is_refused_at_the_save(trial):
     run.roots["model"] = keras.Sequential([*run["model"].layers, keras.layers.Dense(1)])
     with pytest.raises(UnsavableState, match="model was made .* from setup's layers. Do that in setup"):
         run.capture()
+
+
+def test_the_handle_of_a_hook_that_a_step_added_is_refused(trial):
+    run = trial(lambda: {"model": torch.nn.Identity()})
+    run.roots["handle"] = run["model"].register_forward_hook(print)
+    with pytest.raises(UnsavableState, match="handle is the handle of a hook .* Add the hook in setup"):
+        run.capture()

@@ -135,7 +135,7 @@ class Merge:
         live = ABSENT if new is ABSENT else Live(new)
         if (number, label) in self._pairing.skipped or (kind, label) in _CALLERS_OWN:
             return live
-        if kind in ("module", "keras") and label[0] == ":":  # hooks, and how it was compiled
+        if kind in ("module", "tensor", "keras") and label[0] == ":":  # hooks, and how it was compiled
             return live
         untouched = old is not ABSENT and self._is_as_at_setup(value, old)
         if inner is None:

@@ -333,3 +333,20 @@ class Pruned(Base):
         if self.iteration in (1, 4):
             prune.l1_unstructured(self.model[0], "weight", 0.3)
         return super().step()
+
+
+class Hooks(Base):
+    """A mask on a gradient from mid-run, a hook that is removed, and the handle of one that is gone."""
+
+    def more(self):
+        self.handle = self.model[4].bias.register_hook(lambda gradient: -gradient)
+
+    def step(self):
+        if self.iteration == 1:
+            mask = torch.rand(8, 4) > 0.5
+            self.model[0].weight.register_hook(lambda gradient: gradient * mask)
+            self.spent = self.model.register_forward_hook(double)
+            self.spent.remove()
+        if self.iteration == 4:
+            self.handle.remove()
+        return super().step()

@@ -23,7 +23,7 @@ from tune_resume.state.kinds.containers import CONTAINERS
 _HOMES = {
     "dataset": "datasets",
     **dict.fromkeys(("tensor", "torch_generator"), "tensors"),
-    **dict.fromkeys(("module", "wrapper", "optimizer", "loader"), "modules"),
+    **dict.fromkeys(("module", "wrapper", "optimizer", "loader", "handle"), "modules"),
     **dict.fromkeys(("keras", "keras_optimizer", "keras_variable"), "keras"),
 }
 
@@ -54,6 +54,7 @@ _BY_NAME = {
     "torch.Module": "module",
     "torch.Optimizer": "optimizer",
     "torch.DataLoader": "loader",
+    "torch.RemovableHandle": "handle",
     "torch.Dataset": "dataset",
     "keras.PyDataset": "dataset",
     "keras.Layer": "keras",

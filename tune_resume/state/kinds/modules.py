@@ -9,7 +9,7 @@ import torch
 from tune_resume.checkpoint.state_files import Node
 from tune_resume.state.arrays import Array
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
-from tune_resume.state.kinds.objects import OBJECT, PICKLE, STATE_DICT, Object, set_attributes
+from tune_resume.state.kinds.objects import GETSTATE, OBJECT, PICKLE, STATE_DICT, Object, set_attributes
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
@@ -139,9 +139,17 @@ class Loader(Object):
         return OBJECT
 
 
-MODULE, WRAPPER, OPTIMIZER, LOADER = (
-    Module("module"),
-    Wrapper("wrapper"),
-    Optimizer("optimizer"),
-    Loader("loader"),
-)
+class Handle(Object):
+    def refine(self, obj: Any, from_setup: bool, walk: Walk) -> Kind:
+        if from_setup:
+            return GETSTATE
+        if obj.id in (obj.hooks_dict_ref() or ()):
+            raise Refusal(
+                "is the handle of a hook that a step added, and could not remove it after a restore. "
+                "Add the hook in setup and switch it with a flag"
+            )
+        return OBJECT
+
+
+MODULE, WRAPPER, OPTIMIZER = Module("module"), Wrapper("wrapper"), Optimizer("optimizer")
+LOADER, HANDLE = Loader("loader"), Handle("handle")

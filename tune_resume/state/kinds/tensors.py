@@ -18,6 +18,15 @@ if TYPE_CHECKING:
     from tune_resume.state.build import Builder
     from tune_resume.state.walk import Walk
 
+_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
+
+
+def _hooks(tensor: Any, name: str) -> dict[int, Any]:
+    return getattr(tensor, name, None) or {}
+
 
 def usable(name: str) -> Any:
     """The device, or the CPU on a machine that lacks it."""
@@ -52,6 +61,8 @@ class Tensor(Kind):
             parts[".requires_grad"] = obj.requires_grad
             if gradients.is_needed(obj):
                 parts[".grad"] = obj.grad
+            for name in _HOOKS:
+                parts |= {f":{name}[{i}]": hook for i, hook in enumerate(_hooks(obj, name).values())}
         return parts, [obj]
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
@@ -101,6 +112,12 @@ class Tensor(Kind):
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         attributes = undotted(parts)
         if "requires_grad" in attributes and obj.is_leaf:
+            for name, register in _HOOKS.items():
+                wanted = [hook for label, hook in parts.items() if label.startswith(f":{name}[")]
+                if wanted != list(_hooks(obj, name).values()):
+                    _hooks(obj, name).clear()
+                    for hook in wanted:
+                        getattr(obj.requires_grad_(), register)(hook)
             obj.requires_grad = attributes["requires_grad"]
             gradients.put(obj, attributes.get("grad"))
         vars(obj).update({k: v for k, v in attributes.items() if k not in ("requires_grad", "grad")})
