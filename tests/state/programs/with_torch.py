@@ -350,3 +350,19 @@ class Hooks(Base):
         if self.iteration == 4:
             self.handle.remove()
         return super().step()
+
+
+class Clipping(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.zero_grad = inner, inner.param_groups, inner.zero_grad
+
+    def step(self):
+        nn.utils.clip_grad_value_(self.param_groups[0]["params"], 0.1)
+        self.inner.step()
+
+
+class WrappedOptimizer(Base):
+    """An optimizer that only wraps another, and has no state of its own."""
+
+    def more(self):
+        self.opt = Clipping(torch.optim.NAdam(self.model.parameters()))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _HOOKS = tuple(name for name in vars(torch.nn.Module()) if "_hooks" in name)
+_ON_THE_HOST = ("step", "mu_product")  # where torch's optimizers keep these, whatever the weights' device
 _MACHINERY = frozenset({*_TABLES, *_HOOKS, "_non_persistent_buffers_set", "_compiled_call_impl"})
 
 
@@ -118,12 +119,12 @@ class Optimizer(Object):
         super().fill(obj, parts, node)
         if hasattr(obj, "defaults"):
             obj._patch_step_function()
-        for group in getattr(obj, "param_groups", ()):
+        for group in getattr(obj, "param_groups", ()) if hasattr(obj, "state") else ():
             counts_on_device = group.get("capturable") or group.get("fused")
             for parameter in group["params"]:
                 state = obj.state.get(parameter, {})
                 for key, value in state.items():
-                    if torch.is_tensor(value) and (key != "step" or counts_on_device):
+                    if torch.is_tensor(value) and (key not in _ON_THE_HOST or counts_on_device):
                         state[key] = value.to(parameter.device)
 
 
