@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 # By id of the gradient: a reference that removes the entry, and its version when a step used it.
-# The version is None if an earlier step saw the same tensor, since then the code may never clear it.
+# The version is None if an earlier step saw one of the same tensors, since the code may never clear them.
 _used: dict[int, tuple[Any, int | None]] = {}
 
 
@@ -25,10 +25,10 @@ def _register() -> None:
 def _after_step(optimizer: Any, *_: Any) -> None:
     if sys.modules["torch"].compiler.is_compiling():
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                _note(gradient, None if id(gradient) in _used else gradient._version)
+    held = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    lasting = any(id(gradient) in _used for gradient in held)
+    for gradient in held:
+        _note(gradient, None if lasting else gradient._version)
 
 
 def _note(gradient: Any, version: int | None) -> None:

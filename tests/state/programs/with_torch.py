@@ -366,3 +366,13 @@ class WrappedOptimizer(Base):
 
     def more(self):
         self.opt = Clipping(torch.optim.NAdam(self.model.parameters()))
+
+
+class RareExpert(Base):
+    """Gradients zeroed in place, so that a layer used only once goes on with its momentum."""
+
+    def step(self):
+        self.opt.zero_grad(set_to_none=False)
+        self.model[: 5 if self.iteration == 2 else 1](torch.randn(8, 4)).pow(2).mean().backward()
+        self.opt.step()
+        return {"value": self.model[4].weight.sum().item()}
