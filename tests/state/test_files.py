@@ -170,3 +170,11 @@ def test_a_replay_buffer_becomes_a_few_arrays(trial, count):
 def test_the_description_gives_the_size_and_the_largest_attributes(trial):
     run = trial(lambda: {"small": np.zeros(1024), "big": [np.zeros(2**17), np.zeros(2**17)]})
     assert run.capture().describe() == "2.0 MiB of arrays; largest: big (2.0 MiB), small (8.0 KiB)"
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_tensor_over_a_read_only_file_is_not_written_to(trial, tmp_path):
+    np.save(path := tmp_path / "x.npy", np.arange(4.0))
+    first, second = (trial(lambda: {"x": torch.from_numpy(np.load(path, mmap_mode="r"))}) for _ in range(2))
+    second.restore(first.save())
+    assert second["x"].tolist() == [0, 1, 2, 3]

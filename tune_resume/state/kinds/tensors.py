@@ -8,7 +8,7 @@ import torch
 
 from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import gradients
-from tune_resume.state.arrays import Array, axis_order, bytes_of, memory_of
+from tune_resume.state.arrays import Array, axis_order, bytes_of, entry_alone, memory_of
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
 from tune_resume.state.kinds.objects import PICKLE
 from tune_resume.state.kinds.process import LEFT_OUT
@@ -88,6 +88,8 @@ class Tensor(Kind):
             if fits and (live.data_ptr(), live.stride()) == (saved.data_ptr(), saved.stride()):
                 return live
             fits = fits and builder.plan.request.filling
+        elif fits and "hashes" in node and node["hashes"] == [entry_alone(live).hash]:
+            return live  # its memory may be read-only: a mapped file, or Ray's object store
         elif fits and live.dtype == dtype and (memory := memory_of(live)) is not None:
             builder.reader.read_soon(number, memory)
             return live
