@@ -1,7 +1,7 @@
 """NumPy arrays and torch tensors as bytes, and those bytes as safetensors files."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,10 +47,10 @@ def bytes_of(array: Array) -> np.ndarray:
     return memory
 
 
-def axis_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> dict[str, list[int]]:
-    """The axes from outermost to innermost, if unusual. Layout picks kernels, and so the last bits."""
-    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-    return {} if order == sorted(order) or 0 in strides else {"order": order}
+def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """Where the lowest and the highest element lie, counted from the first."""
+    steps = [stride * (side - 1) for stride, side in zip(strides, shape, strict=True)]
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
 
 
 def safetensors_chunks(arrays: Mapping[str, Array]) -> Iterator[bytes | memoryview]:

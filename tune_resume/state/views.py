@@ -3,7 +3,7 @@
 import numpy as np
 
 from tune_resume.checkpoint.state_files import Node
-from tune_resume.state.arrays import Array
+from tune_resume.state.arrays import Array, reach
 
 
 def _place(array: Array) -> tuple[int, list[int], bool]:
@@ -23,9 +23,8 @@ def mark_views(nodes: list[Node], arrays: dict[int, list[Array]]) -> None:
         if node["kind"] == "tensor" and (array.is_conj() or array.is_neg()):
             continue
         address, strides, dense = _place(array)
-        reach = [stride * (side - 1) for stride, side in zip(strides, array.shape, strict=True)]
-        start = address + sum(step for step in reach if step < 0)
-        end = address + sum(step for step in reach if step > 0) + array.itemsize
+        lowest, highest = reach(array.shape, strides)
+        start, end = address + lowest, address + highest + array.itemsize
         family = (node["kind"], node.get("device", ""), node["dtype"])
         # Of equal spans, the base is the one that a model holds, or else that setup built.
         rank = (not dense, "in_model" not in node, "origin" not in node, number)

@@ -376,3 +376,23 @@ class RareExpert(Base):
         self.model[: 5 if self.iteration == 2 else 1](torch.randn(8, 4)).pow(2).mean().backward()
         self.opt.step()
         return {"value": self.model[4].weight.sum().item()}
+
+
+class Slices(ResumableTrainable):
+    """Slices that outlive their arrays. Their strides decide the order of a sum, and so its last bits."""
+
+    def setup(self, config):
+        self.tensors = self.arrays = ()
+
+    def step(self):
+        value = (
+            [(t.sum().item(), t.stride()) for t in self.tensors],
+            [(a @ a, a.strides) for a in self.arrays],
+        )
+        self.tensors = (
+            torch.randn(300, 7, 50)[:, -1],
+            torch.randn(3).expand(2, 3),
+            torch.randn(9).unfold(0, 3, 2),
+        )
+        self.arrays = np.random.randn(3000, 7)[::-1, -1], np.broadcast_to(np.random.randn(), 3)
+        return {"value": value}

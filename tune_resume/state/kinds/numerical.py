@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tune_resume.checkpoint.state_files import Node
-from tune_resume.state.arrays import Array, axis_order, bytes_of, memory_of
+from tune_resume.state.arrays import Array, bytes_of, memory_of, reach
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts
 from tune_resume.state.kinds.objects import PICKLE
 from tune_resume.state.kinds.process import LEFT_OUT
@@ -29,8 +29,8 @@ class NumpyArray(Kind):
 
     def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
         node.update(dtype=dtype_to_text(obj.dtype), shape=list(obj.shape))
-        if not obj.flags.c_contiguous:
-            node.update(axis_order(obj.shape, obj.strides))
+        if not obj.flags.c_contiguous:  # layout picks kernels, and so the last bits
+            node["strides"] = list(obj.strides)
         return {}, [obj]
 
     def create(self, live: Any, number: int, builder: Builder) -> Any:
@@ -53,8 +53,11 @@ class NumpyArray(Kind):
         else:
             saved = np.empty(shape, dtype)
             builder.reader.read(number, bytes_of(saved))
-            if order := node.get("order"):
-                saved = saved.transpose(order).copy().transpose(np.argsort(order))
+            if strides := node.get("strides"):
+                lowest, highest = reach(shape, strides)
+                memory = np.zeros(highest - lowest + dtype.itemsize, np.uint8)
+                dense, saved = saved, np.ndarray(shape, dtype, memory, -lowest, strides)
+                saved[...] = dense
         if fits and live.flags.writeable:
             live[...] = saved
             return live

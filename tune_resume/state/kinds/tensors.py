@@ -8,7 +8,7 @@ import torch
 
 from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import gradients
-from tune_resume.state.arrays import Array, axis_order, bytes_of, entry_alone, memory_of
+from tune_resume.state.arrays import Array, bytes_of, entry_alone, memory_of
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
 from tune_resume.state.kinds.objects import PICKLE
 from tune_resume.state.kinds.process import LEFT_OUT
@@ -36,6 +36,14 @@ def usable(name: str) -> Any:
     return device if here and (device.index or 0) < module.device_count() else torch.device("cpu")  # type: ignore[union-attr]
 
 
+def _laid_out(dense: Any, strides: list[int], device: Any) -> Any:
+    steps = [stride // dense.itemsize for stride in strides]
+    tensor = torch.empty_strided(dense.shape, steps, dtype=dense.dtype, device=device)
+    once = tuple(slice(None if step else 1) for step in steps)  # an expanded axis repeats one element
+    tensor[once].copy_(dense[once])
+    return tensor
+
+
 class Tensor(Kind):
     def refine(self, obj: Any, from_setup: bool, walk: Walk) -> Kind:
         if torch.nn.parameter.is_lazy(obj):
@@ -54,8 +62,8 @@ class Tensor(Kind):
         if torch.nn.parameter.is_lazy(obj):
             return {}, []
         node["shape"] = list(obj.shape)
-        if not obj.is_contiguous():
-            node.update(axis_order(obj.shape, obj.stride()))
+        if not obj.is_contiguous():  # layout picks kernels, and so the last bits
+            node["strides"] = [stride * obj.itemsize for stride in obj.stride()]
         parts = dotted(vars(obj))
         if obj.is_leaf:
             parts[".requires_grad"] = obj.requires_grad
@@ -95,17 +103,15 @@ class Tensor(Kind):
             return live
         else:
             saved = torch.empty(shape, dtype=dtype, device="cpu")
-            if not fits and device.type == "cpu" and "order" not in node:
+            if not fits and device.type == "cpu" and "strides" not in node:
                 builder.reader.read_soon(number, bytes_of(saved))
             else:
                 builder.reader.read(number, bytes_of(saved))
         if fits and not (0 in live.stride() and live.numel() > 1):  # an expanded tensor cannot be written
             live.data.copy_(saved)
             return live
-        if "view" not in node and (order := node.get("order")):
-            saved = torch.empty_permuted(shape, order, dtype=dtype, device=device).copy_(saved)
         if "view" not in node:
-            saved = saved.to(device)
+            saved = _laid_out(saved, node["strides"], device) if "strides" in node else saved.to(device)
         if live is ABSENT:
             return torch.Tensor._make_subclass(builder.plan.class_of(number), saved)
         live.data = saved
