@@ -130,3 +130,13 @@ def test_nested_values_come_back(trial, seeds):
         second.restore(saved)
         assert outline(second.roots) == before, f"seed {seed}"
         assert list_contents(second.save()) == list_contents(saved), f"seed {seed}"
+
+
+def test_a_pickled_object_keeps_the_class_that_the_script_defines(trial):
+    def setup():  # as each run of a script defines its classes again
+        return {"Move": type("Move", (str,), {"__module__": "__main__"})}
+
+    first, second = trial(setup), trial(setup)
+    first.roots["last"] = first["Move"]("e4")
+    second.restore(first.save())
+    assert second["last"] == "e4" and type(second["last"]) is second["Move"]

@@ -100,6 +100,8 @@ class Walk:
     def has_identity(self, obj: Any) -> bool:
         """Whether a pickle must refer to `obj` instead of copying it."""
         kind = self.kind_name(obj)
+        if isinstance(obj, type) and obj.__module__ == "__main__" and "<locals>" not in obj.__qualname__:
+            return True  # cloudpickle would make a second class of that name
         if kind in ("named", "method", "tuple"):
             return id(obj) in self.origins and not names.name_of(obj) and kind != "tuple"
         trained = kind == "tensor" and obj.requires_grad
