@@ -140,3 +140,20 @@ def test_a_pickled_object_keeps_the_class_that_the_script_defines(trial):
     first.roots["last"] = first["Move"]("e4")
     second.restore(first.save())
     assert second["last"] == "e4" and type(second["last"]) is second["Move"]
+
+
+class City:
+    def __init__(self, name):
+        self.name, self.roads, self.near = name, {}, set()
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+def test_keys_in_a_cycle_are_hashed_once_they_are_whole(trial):
+    first, second = trial(dict), trial(dict)
+    a, b = first.roots["cities"] = City("a"), City("b")
+    a.roads[b], b.roads[a], a.near, b.near = 1, 2, {b}, {a}
+    second.restore(first.save())
+    a, b = second["cities"]
+    assert (a.roads[b], b.roads[a], b in a.near, a in b.near) == (1, 2, True, True)

@@ -11,7 +11,7 @@ from tune_resume.errors import StateMismatch, TuneResumeError
 from tune_resume.state import rows, values
 from tune_resume.state.kinds import kind_named
 from tune_resume.state.kinds.base import ABSENT, Parts, undotted
-from tune_resume.state.kinds.containers import Columns, Container
+from tune_resume.state.kinds.containers import KEY, Columns, Container
 from tune_resume.state.merge import Live
 from tune_resume.state.plan import Plan
 from tune_resume.state.reader import Reader
@@ -31,9 +31,18 @@ class Builder:
             if not kind_named(self.nodes[number]["kind"]).immutable and "view" not in self.nodes[number]:
                 self._guarded(self.object, number)
         self.reader.finish()
-        for number in self.plan.order:
+        # In a cycle a key may come after its dict, and cannot be hashed until it has its attributes.
+        places = {number: place for place, number in enumerate(self.plan.order)}
+        for number in sorted(places, key=lambda n: any(places.get(k, 0) > places[n] for k in self._keys(n))):
             self._guarded(self._complete, number)
         return self._made.get(GENERATORS)
+
+    def _keys(self, number: int) -> list[int]:
+        node = self.nodes[number]
+        keys = (
+            value for label, value in node["parts"].items() if node["kind"] == "set" or label.endswith(KEY)
+        )
+        return [key for key in map(target, keys) if key is not None]
 
     def object(self, number: int) -> Any:
         if number not in self._made:
