@@ -1,6 +1,7 @@
 """Random nested values come back with the same types, contents, order and sharing."""
 
 import dataclasses
+import io
 import random
 import struct
 import types
@@ -157,3 +158,10 @@ def test_keys_in_a_cycle_are_hashed_once_they_are_whole(trial):
     second.restore(first.save())
     a, b = second["cities"]
     assert (a.roads[b], b.roads[a], b in a.near, a in b.near) == (1, 2, True, True)
+
+
+def test_bytes_in_memory_are_not_taken_for_a_file(trial):
+    first, second = (trial(lambda: {"best": io.BytesIO()}) for _ in range(2))
+    first["best"].write(b"weights")
+    second.restore(first.save())
+    assert second["best"].getvalue() == b"weights"

@@ -36,6 +36,7 @@ _EXACTLY: dict[type, Kind] = {
     str: objects.TEXT,
     bytes: objects.BYTES,
     bytearray: objects.BYTEARRAY,
+    io.BytesIO: objects.PICKLE,
     types.MethodType: process.METHOD,
     types.BuiltinMethodType: process.METHOD,
     types.SimpleNamespace: objects.OBJECT,
