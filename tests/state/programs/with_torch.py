@@ -396,3 +396,10 @@ class Slices(ResumableTrainable):
         )
         self.arrays = np.random.randn(3000, 7)[::-1, -1], np.broadcast_to(np.random.randn(), 3)
         return {"value": value}
+
+
+class Traced(Base):
+    """torch.fx, whose graph is code."""
+
+    def make(self):
+        return torch.fx.symbolic_trace(network())

@@ -79,7 +79,7 @@ _LEFT_OUT = """
     _thread._local threading.Thread threading.Event threading.Condition threading.Semaphore
     tempfile.TemporaryDirectory tempfile._TemporaryFileWrapper _csv.writer csv.DictWriter _socket.socket
     subprocess.Popen multiprocessing.Pool psutil.Process torch.Stream torch.Event torch.ProcessGroup
-    torch.SummaryWriter tensorboardX.SummaryWriter tqdm.tqdm wandb.Run keras.Tracker
+    torch.Graph torch.SummaryWriter tensorboardX.SummaryWriter tqdm.tqdm wandb.Run keras.Tracker
     datasets.Dataset datasets.DatasetDict datasets.IterableDataset ray.Dataset tensorflow.DatasetV2
 """
 _BY_NAME |= dict.fromkeys(_LEFT_OUT.split(), "left_out")
