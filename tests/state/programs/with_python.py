@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import enum
+import functools
 import itertools
 import logging
 import random
@@ -230,3 +231,15 @@ class ProcessThings(ResumableTrainable):
             self.agent.visits += self.file.write(b"x") + next(self.env) + next(self.agent.cache)
         self.choosy.total += random.random() + 0 * next(self.choosy.stream)
         return {"value": (self.agent.visits, self.choosy.total, hasattr(self, "passing"))}
+
+
+class Closures(ResumableTrainable):
+    """Generators that only a closure or a partial holds."""
+
+    def setup(self, config):
+        rng = random.Random(0)
+        self.noise = lambda: rng.random()
+        self.draw = functools.partial(np.random.Generator.random, np.random.default_rng(0))
+
+    def step(self):
+        return {"value": (self.noise(), self.draw())}

@@ -13,6 +13,7 @@ from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import names
 from tune_resume.state.arrays import Array
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, class_name
+from tune_resume.state.kinds.glance import GENERATORS, glance, held_by
 from tune_resume.state.kinds.objects import LIVE_ITERATOR, PICKLE
 
 if TYPE_CHECKING:
@@ -25,6 +26,13 @@ _LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
 
 class LeftOut(Kind):
     """Keeps what `setup` built."""
+
+    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
+        """A closure or a `partial` may be all that holds a generator."""
+        if walk.at_setup and walk.kind_name(obj) == "named":
+            inside = glance(held_by(obj, walk), walk)
+            walk.memory[id(obj)] = [item for item in inside if walk.kind_name(item) in GENERATORS]
+        return {f":generators[{i}]": item for i, item in enumerate(walk.memory.get(id(obj), ()))}, []
 
     def prepare(self, number: int, plan: Plan) -> None:
         pass
