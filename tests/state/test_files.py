@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from tune_resume import CheckpointDamaged
+from tune_resume import CheckpointDamaged, UnsavableState
 from tune_resume.checkpoint.contents import list_contents
 from tune_resume.checkpoint.manifest import read_manifest
 from tune_resume.checkpoint.writer import CheckpointWriter, measure
@@ -178,3 +178,32 @@ def test_a_tensor_over_a_read_only_file_is_not_written_to(trial, tmp_path):
     first, second = (trial(lambda: {"x": torch.from_numpy(np.load(path, mmap_mode="r"))}) for _ in range(2))
     second.restore(first.save())
     assert second["x"].tolist() == [0, 1, 2, 3]
+
+
+def holding(**attributes):
+    vars(data := torch.utils.data.Dataset()).update(attributes)
+    return lambda: {"data": data}
+
+
+def test_a_dataset_that_setup_now_makes_differently_is_named(trial):
+    def setup(words, folder):
+        files = [(f"{folder}/{i}.png", i) for i in range(999)]
+        return holding(vocabulary={w: i for i, w in enumerate(words)}, files=files, x=torch.ones(2))
+
+    saved = trial(setup("ab", "/old")).save()
+    assert trial(setup("ab", "/moved")).restore(saved) == []
+    (note,) = trial(setup("ba", "/old")).restore(saved)
+    assert note.startswith("data.vocabulary is not what setup made before")
+
+
+def test_a_large_array_that_a_dataset_shuffles_is_saved(trial):
+    first, second = (trial(holding(x=np.arange(3e6))) for _ in range(2))
+    assert "data.x" not in list_contents(first.save())
+    first["data"].x[:] = first["data"].x[::-1]
+    second.restore(first.save())
+    assert second["data"].x[-1] == 0
+
+
+def test_a_stream_inside_a_dataset_is_refused(trial):
+    with pytest.raises(UnsavableState, match="data.stream is a live iterator"):
+        trial(holding(stream=(x for x in "ab"))).capture()

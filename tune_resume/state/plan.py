@@ -20,7 +20,7 @@ class Plan:
     """Nodes go by their numbers in the saved graph. `now` is the walk of the objects to restore into."""
 
     def __init__(self, files: StateFiles, now: Walk, request: Request) -> None:
-        self.nodes, self.now, self.request, self._then = files.nodes, now, request, files.setup
+        self.nodes, self.now, self.request, self.then = files.nodes, now, request, files.setup
         self.pairing = Pairing(files.nodes if request.filling else files.setup, now.nodes, request)
         self.merge = Merge(files.nodes, files.setup, now.nodes, self.pairing, request)
         self.problems, self.notes = self.pairing.problems, self.pairing.notes
@@ -81,7 +81,7 @@ class Plan:
         if self.request.filling:
             if untouched and node["kind"] == "pickle":
                 return True
-        elif self.request.adapting and self._then[node["origin"]].get("hashes") != now.get("hashes"):
+        elif self.request.adapting and self.then[node["origin"]].get("hashes") != now.get("hashes"):
             is_weight = "in_model" in node and node.get("class", "").endswith("Parameter")
             if untouched and not is_weight:
                 self.notes.append(f"{node['path']} follows the new config, since training never changed it.")
@@ -102,7 +102,7 @@ class Plan:
             if (
                 anchor is not None
                 and anchor not in restored
-                and not self.pairing.allows(self._then[anchor]["path"])
+                and not self.pairing.allows(self.then[anchor]["path"])
             ):
                 self.problems.append(misfit)
 
@@ -146,7 +146,7 @@ class Plan:
             or self.request.filling
         ):
             return number in self.live
-        then = self._then[node["origin"]]["class"]
+        then = self.then[node["origin"]]["class"]
         return bool(then == node["class"] or class_name(type(self.live[number])) != then)
 
     def class_of(self, number: int) -> Any:
@@ -162,5 +162,5 @@ class Plan:
 
     def left_its_device(self, number: int) -> bool:
         node = self.nodes[number]
-        moved = "origin" in node and self._then[node["origin"]]["device"] != node["device"]
+        moved = "origin" in node and self.then[node["origin"]]["device"] != node["device"]
         return moved and not self.request.filling

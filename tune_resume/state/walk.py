@@ -94,6 +94,9 @@ class Walk:
     def kind_name(self, obj: Any) -> str:
         return kind_of(type(obj)).name
 
+    def saves(self, node: Node, label: str) -> bool:
+        return not self._not_saved or join(node["path"], label) not in self._not_saved
+
     def is_known(self, obj: Any) -> bool:
         return id(obj) in self.numbers or id(obj) in self.origins or id(obj) in self._special
 
@@ -121,5 +124,5 @@ class Walk:
             self.arrays[number] = arrays
         stored, in_model = node.setdefault("parts", {}), kind.name in MODELS
         for label, part in parts.items():
-            if (part_path := join(path, label)) not in self._not_saved:
-                stored[label] = self.value(part, part_path, in_model)
+            if self.saves(node, label):
+                stored[label] = self.value(part, join(path, label), in_model)

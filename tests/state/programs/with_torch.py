@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import random
 
 import numpy as np
 import torch
@@ -403,3 +404,28 @@ class Traced(Base):
 
     def make(self):
         return torch.fx.symbolic_trace(network())
+
+
+class Jitter:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+
+class Augmented(Noisy):
+    def __init__(self):
+        self.rows, self.transforms = [torch.randn(4) for _ in range(300)], [Jitter()]
+
+    def __getitem__(self, index):
+        return self.rows[index] + self.transforms[0].rng.random()
+
+
+class NestedData(Base):
+    """Datasets in a list, a generator in a transform, rows shuffled in place, and labels written to."""
+
+    def more(self):
+        self.data, self.labelled = Augmented() + Noisy(), data(2)
+
+    def step(self):
+        random.shuffle(self.data.datasets[0].rows)
+        self.labelled.tensors[1][0, 0] += 1
+        return {"value": self.learn(torch.stack([self.data[0], self.data[-1], self.labelled[0][1]]))}
