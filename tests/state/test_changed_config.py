@@ -81,3 +81,17 @@ def test_under_the_same_config_the_checkpoint_wins_except_for_paths_and_devices(
     second = trial(lambda: {"draw": 0.2, "log": "/new/run/log", "device": "cpu", "at": torch.device("cpu")})
     assert second.restore(first.save()) == ["draw keeps the checkpoint's 0.1; setup now gives 0.2."]
     assert second.roots == {"draw": 0.1, "log": "/new/run/log", "device": "cpu", "at": torch.device("cpu")}
+
+
+def test_under_the_same_config_a_dict_gains_no_numbered_keys_from_the_new_setup(trial):
+    """A hook's key counts every hook that the process has made, so a reused worker's differs."""
+
+    def setup():
+        model = nn.Identity()
+        return {"handle": model.register_forward_hook(lambda _, __, output: output * 2), "model": model}
+
+    first, second = trial(setup), trial(setup)
+    second.restore(first.save())
+    assert second["model"](1) == 2
+    second["handle"].remove()
+    assert second["model"](1) == 1

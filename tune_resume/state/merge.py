@@ -23,7 +23,6 @@ _CALLERS_OWN = {
     ("tensor", ".grad"),
     ("keras", ".optimizer"),
 }
-_SEQUENCES = ("list", "tuple", "deque", "set", "frozenset")
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,8 @@ class Merge:
         now, items = self._now[partner]["parts"], {}
         then = self._then[node["origin"]]["parts"] if "origin" in node else {}
         follows = self._adapting or self._pairing.excused
-        uneven = node["kind"] in _SEQUENCES and not (follows or self._filling) and list(then) != list(now)
+        renumbered = node["kind"] in CONTAINERS and any(k[0] == "[" for k in then.keys() ^ now.keys())
+        uneven = renumbered and not (follows or self._filling)
         if uneven or "columns" in node or "columns" in self._now[partner]:
             # Its items do not line up with setup's, so they are taken as saved.
             items = {label: value for label, value in saved.items() if label[0] != ":"}
