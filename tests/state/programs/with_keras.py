@@ -79,12 +79,12 @@ class OwnLoop(ResumableTrainable):
 
 
 class MixedPrecision(ResumableTrainable):
-    """Under float16, `compile` wraps the optimizer in one that scales the loss."""
+    """Nadam, which under float16 `compile` wraps in an optimizer that scales the loss."""
 
     def setup(self, config):
         self.model = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
         self.model.dtype_policy = "mixed_float16"
-        self.model.compile(keras.optimizers.SGD(0.1), "mse")
+        self.model.compile(keras.optimizers.Nadam(0.1), "mse")
 
     def step(self):
         return {"value": (self.model.train_on_batch(*batch()), self.model.optimizer.dynamic_scale.numpy())}

@@ -33,10 +33,14 @@ def _layers(obj: Any) -> list[Any]:
     return [layer for layer in layers if layer is obj or not isinstance(layer, keras.layers.InputLayer)]
 
 
-def _carried(obj: Any) -> Parts:
-    """The states of stateful recurrent layers, which Keras leaves out of `variables`."""
-    states = [layer.states for layer in _layers(obj) if isinstance(layer, keras.layers.RNN) and layer.states]
-    return {f":states[{index}]": state for index, state in enumerate(keras.tree.flatten(states))}
+def _unlisted(obj: Any) -> Parts:
+    """What Keras leaves out of `variables`, such as a recurrent layer's states and Nadam's product."""
+    listed = {id(v) for name in ("variables", "_trainable_variables") for v in getattr(obj, name, ())}
+    held = [
+        v for layer in _layers(obj) for v in vars(layer).values() if isinstance(v, (list, keras.Variable))
+    ]
+    found = [v for v in keras.tree.flatten(held) if isinstance(v, keras.Variable) and id(v) not in listed]
+    return {f":unlisted[{index}]": variable for index, variable in enumerate(found)}
 
 
 def _settings(layer: Any) -> dict[str, Any]:
@@ -88,7 +92,7 @@ class Holder(Kind):
         for index, layer in enumerate(_layers(obj)):
             prefix = f".layers[{index - 1}]." if index else "."
             parts.update({prefix + name: value for name, value in _settings(layer).items()})
-        return parts | _carried(obj)
+        return parts | _unlisted(obj)
 
     def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
         parts, layers = self.parts(obj), _layers(obj)
@@ -169,9 +173,9 @@ class Holder(Kind):
                 now = getattr(layer, name, ABSENT) if name.isidentifier() else value
                 if not (now is value or (isinstance(value, (int, float)) and now == value)):
                     setattr(layer, name, value)
-        for label, state in _carried(obj).items():
-            if parts.get(label, state) is not state:
-                state.assign(parts[label])
+        for label, variable in _unlisted(obj).items():
+            if parts.get(label, variable) is not variable:
+                variable.assign(parts[label])
         if ":compile" in parts:
             obj.compile(**parts[":compile"])
         if "has_seen_data" in node and getattr(obj, "compiled", False) and _is_new_to_data(obj):
