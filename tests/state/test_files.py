@@ -207,3 +207,16 @@ def test_a_large_array_that_a_dataset_shuffles_is_saved(trial):
 def test_a_stream_inside_a_dataset_is_refused(trial):
     with pytest.raises(UnsavableState, match="data.stream is a live iterator"):
         trial(holding(stream=(x for x in "ab"))).capture()
+
+
+def test_a_restored_gradient_is_left_out_too_once_a_step_has_used_it(trial):
+    """Or check_resume would find a difference that changes no number."""
+
+    def setup():
+        return {"w": (w := nn.Parameter(torch.ones(1))), "opt": torch.optim.SGD([w])}
+
+    first, second = trial(setup), trial(setup)
+    first["w"].backward()
+    second.restore(first.save())
+    second["opt"].step()
+    assert second["w"].grad == 1 and "w.grad" not in list_contents(second.save())

@@ -41,7 +41,11 @@ def is_needed(tensor: Any) -> bool:
     return gradient is not None and _used.get(id(gradient), (None, None))[1] != gradient._version
 
 
-def put(tensor: Any, gradient: Any) -> None:
+def is_unused(gradient: Any) -> bool:
+    return id(gradient) not in _used
+
+
+def put(tensor: Any, gradient: Any, unused: bool) -> None:
     tensor.grad = None if gradient is None else gradient.to(tensor.device)
-    if gradient is not None:
+    if gradient is not None and not unused:
         _note(tensor.grad, None)

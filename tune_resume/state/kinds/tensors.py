@@ -68,7 +68,7 @@ class Tensor(Kind):
         if obj.is_leaf:
             parts[".requires_grad"] = obj.requires_grad
             if gradients.is_needed(obj):
-                parts[".grad"] = obj.grad
+                parts[".grad"], node["unused_grad"] = obj.grad, gradients.is_unused(obj.grad)
             for name in _HOOKS:
                 parts |= {f":{name}[{i}]": hook for i, hook in enumerate(_hooks(obj, name).values())}
         return parts, [obj]
@@ -127,7 +127,7 @@ class Tensor(Kind):
                     for hook in wanted:
                         getattr(obj.requires_grad_(), register)(hook)
             obj.requires_grad = attributes["requires_grad"]
-            gradients.put(obj, attributes.get("grad"))
+            gradients.put(obj, attributes.get("grad"), node.get("unused_grad", False))
         vars(obj).update({k: v for k, v in attributes.items() if k not in ("requires_grad", "grad")})
 
 
