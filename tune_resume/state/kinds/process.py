@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import names
 from tune_resume.state.arrays import Array
-from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, class_name
+from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal
 from tune_resume.state.kinds.glance import GENERATORS, glance, held_by
 from tune_resume.state.kinds.objects import LIVE_ITERATOR, PICKLE
 
@@ -136,10 +136,6 @@ class Actor(LeftOut):
                 "is an actor that was made after setup, so a resumed trial lacks it. Make it in setup"
             )
         return self
-
-    def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
-        node["class"] = class_name(type(obj))
-        return {}, []
 
 
 LEFT_OUT, OWNER, LOCK, LOGGER = LeftOut("left_out"), Owner("owner"), Lock("lock"), Logger("logger")
