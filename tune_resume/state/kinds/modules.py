@@ -140,7 +140,9 @@ class Loader(Object):
         return OBJECT
 
 
-class Handle(Object):
+class Handle(Kind):
+    """One that a step made, whose hook is gone."""
+
     def refine(self, obj: Any, from_setup: bool, walk: Walk) -> Kind:
         if from_setup:
             return GETSTATE
@@ -149,7 +151,10 @@ class Handle(Object):
                 "is the handle of a hook that a step added, and could not remove it after a restore. "
                 "Add the hook in setup and switch it with a flag"
             )
-        return OBJECT
+        return self
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        obj.__setstate__((None, 0))
 
 
 MODULE, WRAPPER, OPTIMIZER = Module("module"), Wrapper("wrapper"), Optimizer("optimizer")
