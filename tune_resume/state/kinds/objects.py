@@ -120,7 +120,9 @@ class Pickle(Kind):
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, part: Any) -> str | None:
-                if part is obj or not walk.has_identity(part):
+                # A pickled tensor has its address in it, and opens only on its own device.
+                enclosed = walk.kind_name(obj) == "named" and walk.kind_name(part) == "tensor"
+                if part is obj or not (enclosed or walk.has_identity(part)):
                     return None
                 return shared.setdefault(id(part), (f":{len(shared)}", part))[0]
 
