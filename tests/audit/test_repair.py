@@ -15,6 +15,7 @@ from tests.audit.folders import (
     cut,
     flip,
     found,
+    plain_trial,
     run,
     sample,
     snapshot,
@@ -158,3 +159,12 @@ def test_a_finalists_lost_weights_are_still_told_after_a_repair(finished):
     assert "newest intact one is checkpoint_000001" in run("repair", finished, "--apply").out
     report = audit(finished)
     assert found(report) == found(report, "warning") == {("checkpoint-missing", WINNER)}
+
+
+def test_a_stock_checkpoint_is_not_ours_for_what_its_metadata_says(tmp_path):
+    (checkpoint := plain_trial(tmp_path, 1) / "checkpoint_000000").mkdir()
+    (checkpoint / "model").write_text("weights")
+    (checkpoint / ".metadata.json").write_text('{"mlflow_experiment_id": "7"}')
+    assert audit(tmp_path)["findings"] == []
+    assert run("repair", tmp_path, "--apply").out == "Nothing to repair.\n"
+    assert "cannot be verified" in run("inspect", checkpoint).out

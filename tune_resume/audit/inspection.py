@@ -10,11 +10,11 @@ from rich.filesize import decimal
 from tune_resume.audit.discover import open_folder
 from tune_resume.audit.driver import kind_of
 from tune_resume.audit.files import Refused, tree
-from tune_resume.audit.saves import is_save
+from tune_resume.audit.saves import is_ours, is_save
 from tune_resume.audit.terminal import counted, say, table
 from tune_resume.audit.trial import is_trial
 from tune_resume.checkpoint.contents import Item, list_contents
-from tune_resume.checkpoint.history import predates_package
+from tune_resume.checkpoint.history import read_identity
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
 from tune_resume.checkpoint.verify import find_damage, hash_file
 from tune_resume.errors import CheckpointDamaged
@@ -41,7 +41,7 @@ def read_checkpoint(address: str) -> Inspection:
         raise Refused(
             f"{place / held.links[0]} is a link that loops or leads outside. Replace it with a copy."
         )
-    if predates_package(place):
+    if not is_ours(place, held, read_identity(place.parent)):
         for name, size in sorted(held.files.items()):
             found.items[f"./{name}"] = Item("file", size, hash_file(place / name))
         return found

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 from tune_resume.audit.files import Listing, tree
-from tune_resume.checkpoint.history import Identity, checkpoint_number, predates_package
+from tune_resume.checkpoint.history import Identity, checkpoint_number
 from tune_resume.checkpoint.manifest import FileEntry, read_manifest
 from tune_resume.checkpoint.verify import find_damage
 from tune_resume.errors import CheckpointDamaged, StorageUnavailable, UnsupportedVersion
-from tune_resume.storage.layout import MANIFEST, OWN, RAY_METADATA, SET_ASIDE_PREFIX
+from tune_resume.storage.layout import MANIFEST, OWN, SET_ASIDE_PREFIX
 from tune_resume.storage.place import TEMPORARY_PREFIX, Place
 
 METADATA = ".tune_metadata"
@@ -74,7 +74,7 @@ def read_save(folder: Place, root: Place, owner: Owner, quick: bool) -> Save:
             _judge_remains(save, held)
         elif held.links:
             save.state, save.found = State.LINKED, f"{save.name}/{held.links[0]}"
-        elif _is_ours(folder, held, owner):
+        elif is_ours(folder, held, owner.identity):
             _judge_ours(save, folder, held, owner, quick)
         else:
             _judge_stock(save, held, owner)
@@ -87,10 +87,9 @@ def read_save(folder: Place, root: Place, owner: Owner, quick: bool) -> Save:
     return save
 
 
-def _is_ours(folder: Place, held: Listing, owner: Owner) -> bool:
-    if OWN in held.folders or (owner.identity and folder.name not in owner.identity.unverified):
-        return True
-    return RAY_METADATA in held.files and not predates_package(folder)
+def is_ours(folder: Place, held: Listing, identity: Identity | None) -> bool:
+    """Whether it must have a manifest. `identity` is that of the trial whose folder it is in."""
+    return OWN in held.folders or bool(identity and folder.name not in identity.unverified)
 
 
 def _judge_ours(save: Save, folder: Place, held: Listing, owner: Owner, quick: bool) -> None:
