@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from tests.audit.folders import (
     LOSER,
     SECOND,
@@ -8,6 +10,7 @@ from tests.audit.folders import (
     Study,
     audit,
     contents,
+    cut,
     flip,
     found,
     plain_trial,
@@ -25,6 +28,19 @@ def left(folder):
     for path in sorted(folder.glob("*/checkpoint_*")):
         numbers.setdefault(path.parent.name.split("_")[1], []).append(int(path.name.split("_")[1]))
     return numbers
+
+
+def stock_trials(folder, name=SNAPSHOT, **lengths):
+    """Terminated trials with one checkpoint each."""
+    trials = [
+        plain_trial(folder / f"Train_{trial}", *range(1, last), {"i": last, "done": True})
+        for trial, last in lengths.items()
+    ]
+    for trial in trials:
+        (trial / "checkpoint_000000").mkdir()
+        (trial / "checkpoint_000000/model").write_text("weights")
+    (folder / name).write_bytes(snapshot(dict.fromkeys(lengths, "TERMINATED")))
+    return trials
 
 
 def test_it_only_prints_until_told_to_apply(finished):
@@ -113,3 +129,15 @@ def test_the_pool_stays_while_a_trial_that_may_use_it_is_out_of_sight(finished, 
     before = contents(tmp_path / "elsewhere")
     run("gc", finished, "--apply")
     assert (finished / "tune_resume/pool/0abc").exists() and contents(tmp_path / "elsewhere") == before
+
+
+@pytest.mark.parametrize("snapshot_knows", [True, False])
+def test_a_cut_log_does_not_make_the_winner_a_loser(tmp_path, snapshot_knows):
+    winner, _ = stock_trials(tmp_path, a=9, b=3)
+    if snapshot_knows:
+        plain_trial(winner, 1, 2)
+        (tmp_path / SNAPSHOT).write_bytes(snapshot(dict.fromkeys("ab", "TERMINATED"), {"a": 9, "b": 3}))
+    else:
+        cut(winner / "result.json", 0.2)
+    run("gc", tmp_path, "--apply", "--mode", "min")
+    assert left(tmp_path) == {"a": [0], "b": [0]}

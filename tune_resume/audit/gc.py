@@ -82,7 +82,7 @@ def _unneeded(
     checks = TrialChecks(experiment)
     best = set([trial for trial in report.ranking(experiment) if trial.newest_usable][:keep_best])
     for trial in experiment.trials:
-        if trial in best or trial.unreadable:
+        if trial in best or trial.unreadable or trial.log.damage:
             continue
         if checks.was_stopped_early(trial):
             sound = [save for save in trial.checkpoints if save.state in (State.INTACT, State.UNVERIFIED)]

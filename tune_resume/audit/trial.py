@@ -51,6 +51,11 @@ class Trial:
         return self.place.name if self.trial_id in (None, "default") else str(self.trial_id)
 
     @property
+    def reached(self) -> int:
+        """Its last iteration, which the snapshot still knows if the log was cut."""
+        return max(self.log.last_iteration or 0, (self.entry and self.entry.iteration) or 0)
+
+    @property
     def checkpoints(self) -> list[Save]:
         return [save for save in self.saves if save.number is not None]
 

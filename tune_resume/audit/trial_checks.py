@@ -48,7 +48,7 @@ class TrialChecks:
         facts, trials = experiment.journal.facts, experiment.trials
         self._takeovers = Takeovers.of(experiment)
         self._replaced = {fact["old"] for fact in facts if fact["kind"] == "replaced"}
-        self._furthest = max((trial.log.last_iteration or 0 for trial in trials), default=0)
+        self._furthest = max((trial.reached for trial in trials), default=0)
         self._metric_is_reported = any(
             look_up(t.log.last, experiment.metric or "") is not UNREPORTED for t in trials
         )
@@ -62,7 +62,7 @@ class TrialChecks:
             return False
         if isinstance(search, Halving) and (seat := search.seats.get(trial.trial_id or "")):
             return seat.dropped
-        return 0 < (trial.log.last_iteration or 0) < self._furthest
+        return 0 < trial.reached < self._furthest
 
     def findings(self, trial: Trial) -> Iterator[Finding]:
         for check in (self._log, self._scores, self._saves, self._lost_checkpoint, self._failures, self._end):
