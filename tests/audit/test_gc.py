@@ -141,3 +141,10 @@ def test_a_cut_log_does_not_make_the_winner_a_loser(tmp_path, snapshot_knows):
         cut(winner / "result.json", 0.2)
     run("gc", tmp_path, "--apply", "--mode", "min")
     assert left(tmp_path) == {"a": [0], "b": [0]}
+
+
+def test_an_earlier_shorter_run_in_the_folder_keeps_its_winner(tmp_path):
+    stock_trials(tmp_path, "experiment_state-2020-01-01_00-00-00.json", a=3, b=1)
+    stock_trials(tmp_path, c=9, d=3)
+    run("gc", tmp_path, "--apply", "--mode", "min")
+    assert left(tmp_path) == {"a": [0], "c": [0]}

@@ -48,7 +48,10 @@ class TrialChecks:
         facts, trials = experiment.journal.facts, experiment.trials
         self._takeovers = Takeovers.of(experiment)
         self._replaced = {fact["old"] for fact in facts if fact["kind"] == "replaced"}
-        self._furthest = max((trial.reached for trial in trials), default=0)
+        # Several searches may share a folder. A trial belongs to that of the last snapshot that lists it.
+        self._search = {t: name for name, each in experiment.driver.snapshots.items() for t in each.entries}
+        by_length = sorted(trials, key=lambda trial: trial.reached)
+        self._furthest = {self._search.get(trial.trial_id or ""): trial.reached for trial in by_length}
         self._metric_is_reported = any(
             look_up(t.log.last, experiment.metric or "") is not UNREPORTED for t in trials
         )
@@ -62,7 +65,7 @@ class TrialChecks:
             return False
         if isinstance(search, Halving) and (seat := search.seats.get(trial.trial_id or "")):
             return seat.dropped
-        return 0 < trial.reached < self._furthest
+        return 0 < trial.reached < self._furthest[self._search.get(trial.trial_id or "")]
 
     def findings(self, trial: Trial) -> Iterator[Finding]:
         for check in (self._log, self._scores, self._saves, self._lost_checkpoint, self._failures, self._end):
