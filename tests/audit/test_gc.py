@@ -148,3 +148,18 @@ def test_an_earlier_shorter_run_in_the_folder_keeps_its_winner(tmp_path):
     stock_trials(tmp_path, c=9, d=3)
     run("gc", tmp_path, "--apply", "--mode", "min")
     assert left(tmp_path) == {"a": [0], "c": [0]}
+
+
+def test_a_loser_that_a_stale_snapshot_would_resume_keeps_its_checkpoint(tmp_path):
+    stock_trials(tmp_path, a=9, b=3)
+    (tmp_path / SNAPSHOT).write_bytes(snapshot({"a": "TERMINATED", "b": "RUNNING"}))
+    run("gc", tmp_path, "--apply", "--mode", "min")
+    assert left(tmp_path) == {"a": [0], "b": [0]}
+
+
+def test_a_loser_that_still_owes_its_last_save_keeps_the_one_before(tmp_path):
+    study = Study(tmp_path)
+    study.search.record("ended", trial=LOSER, outcome="stopped", reason="", save_at=2)
+    study.store()
+    run("gc", tmp_path, "--apply")
+    assert left(tmp_path) == {WINNER: [0, 1, 2], LOSER: [0]}

@@ -11,10 +11,11 @@ from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.plan import Plan, Step
 from tune_resume.audit.report import Report
 from tune_resume.audit.saves import Save, State
-from tune_resume.audit.trial import Trial
+from tune_resume.audit.trial import UNFINISHED, Trial
 from tune_resume.audit.trial_checks import TrialChecks
 from tune_resume.checkpoint.history import discard
 from tune_resume.search.halving import Halving
+from tune_resume.search.ledger import Action
 from tune_resume.storage.layout import MANIFEST, OWN, POOL
 from tune_resume.storage.place import TEMPORARY_PREFIX, Place
 
@@ -70,10 +71,19 @@ def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) 
         return "The best trials are not known: pass --metric and --mode, or --keep-best 0."
     if experiment.unreadable or experiment.journal.damage or experiment.own.links:
         return "Some of its records cannot be read; `tune-resume audit` says which."
-    may_go_on = any(trial.status != "TERMINATED" for trial in experiment.trials)
+    may_go_on = any(_may_go_on(experiment, trial) for trial in experiment.trials)
     if may_go_on and len(experiment.trials) > 1 and not isinstance(experiment.ledger, Halving):
         return "It has unfinished trials, which under PBT may yet take over any checkpoint."
     return None
+
+
+def _may_go_on(experiment: Experiment, trial: Trial) -> bool:
+    """A trial that has ended is still resumed if it owes a save, or if Ray goes by a stale snapshot."""
+    if trial.status != "TERMINATED":
+        return True
+    if trial.record:
+        return experiment.ledger.action(trial.trial_id or "") is not Action.STOP
+    return bool(trial.entry and trial.entry.status in UNFINISHED)
 
 
 def _unneeded(
@@ -84,7 +94,7 @@ def _unneeded(
     for trial in experiment.trials:
         if trial in best or trial.unreadable or trial.log.damage:
             continue
-        if checks.was_stopped_early(trial):
+        if checks.was_stopped_early(trial) and not _may_go_on(experiment, trial):
             sound = [save for save in trial.checkpoints if save.state in (State.INTACT, State.UNVERIFIED)]
             yield from (((trial, save.name), "its trial was stopped early") for save in sound)
         else:
