@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -163,3 +164,13 @@ def test_a_loser_that_still_owes_its_last_save_keeps_the_one_before(tmp_path):
     study.store()
     run("gc", tmp_path, "--apply")
     assert left(tmp_path) == {WINNER: [0, 1, 2], LOSER: [0]}
+
+
+def test_copies_that_the_user_keeps_in_the_folder_stay_and_displace_nothing(finished):
+    shutil.copytree(finished / f"Train_{WINNER}", finished / "Best_copy")
+    shutil.copytree(finished / f"Train_{LOSER}", finished / "Odd_one")
+    for trial, name in ((SECOND, "checkpoint_000001"), (WINNER, "checkpoint_000002")):
+        shutil.copytree(finished / f"Train_{trial}" / name, finished / "my_picks" / name)
+    run("gc", finished, "--apply", "--keep-best", 2)
+    originals = {WINNER: [0, 1, 2], SECOND: [0, 1], LOSER: [0]}
+    assert left(finished) == {**originals, "copy": [0, 1, 2], "one": [0], "picks": [1, 2]}

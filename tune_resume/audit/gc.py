@@ -2,6 +2,7 @@
 
 import posixpath
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -90,14 +91,16 @@ def _unneeded(
     report: Report, experiment: Experiment, keep_best: int
 ) -> Iterator[tuple[tuple[Trial, str], str]]:
     checks = TrialChecks(experiment)
-    best = set([trial for trial in report.ranking(experiment) if trial.newest_usable][:keep_best])
+    ranked = dict.fromkeys(trial.label for trial in report.ranking(experiment) if trial.newest_usable)
+    copied = [label for label, count in Counter(t.label for t in experiment.trials).items() if count > 1]
+    left_whole = {*list(ranked)[:keep_best], *copied}
     for trial in experiment.trials:
-        if trial in best or trial.unreadable or trial.log.damage:
+        if trial.label in left_whole or trial.unreadable or trial.log.damage:
             continue
         if checks.was_stopped_early(trial) and not _may_go_on(experiment, trial):
             sound = [save for save in trial.checkpoints if save.state in (State.INTACT, State.UNVERIFIED)]
             yield from (((trial, save.name), "its trial was stopped early") for save in sound)
-        else:
+        elif trial.identity:  # without one, it may be a folder of checkpoints that someone has collected
             yield from (((trial, old.name), f"superseded by {new.name}") for old, new in _superseded(trial))
 
 
