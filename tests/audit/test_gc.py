@@ -20,6 +20,8 @@ from tests.audit.folders import (
     save,
     snapshot,
 )
+from tune_resume.audit import gc
+from tune_resume.storage.layout import MANIFEST
 from tune_resume.storage.place import Place
 
 
@@ -174,3 +176,26 @@ def test_copies_that_the_user_keeps_in_the_folder_stay_and_displace_nothing(fini
     run("gc", finished, "--apply", "--keep-best", 2)
     originals = {WINNER: [0, 1, 2], SECOND: [0, 1], LOSER: [0]}
     assert left(finished) == {**originals, "copy": [0, 1, 2], "one": [0], "picks": [1, 2]}
+
+
+@pytest.fixture
+def as_object_store(monkeypatch):
+    """There the manifest is the commit point: it is written last and deleted first."""
+    monkeypatch.setattr(Place, "is_local", False)
+    monkeypatch.setattr(gc, "GRACE_S", -1)
+
+
+def test_a_last_checkpoint_that_lost_its_manifest_is_no_leftover(tmp_path, as_object_store):
+    trial = plain_trial(tmp_path / "Train_a", {"i": 1, "checkpoint_dir_name": "checkpoint_000000"})
+    for iteration in (1, 2):
+        (save(Place.at(trial), "a", iteration) / MANIFEST).remove()
+    run("gc", tmp_path, "--apply")
+    assert left(tmp_path) == {"a": [0]}
+
+
+@pytest.mark.parametrize("keep_best", [0, 1])
+def test_a_killed_gc_is_finished_by_the_next(finished, as_object_store, keep_best):
+    for trial in (WINNER, LOSER):
+        (finished / f"Train_{trial}/checkpoint_000000" / MANIFEST).unlink()
+    run("gc", finished, "--apply", "--keep-best", keep_best)
+    assert left(finished) == {WINNER: [0, 1, 2] if keep_best else [2]}

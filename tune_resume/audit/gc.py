@@ -14,7 +14,7 @@ from tune_resume.audit.report import Report
 from tune_resume.audit.saves import Save, State
 from tune_resume.audit.trial import UNFINISHED, Trial
 from tune_resume.audit.trial_checks import TrialChecks
-from tune_resume.checkpoint.history import discard
+from tune_resume.checkpoint.history import checkpoint_number, discard
 from tune_resume.search.halving import Halving
 from tune_resume.search.ledger import Action
 from tune_resume.storage.layout import MANIFEST, OWN, POOL
@@ -48,12 +48,22 @@ def plan_gc(report: Report, keep_best: int) -> Plan:
 def _leftovers(experiment: Experiment) -> Iterator[tuple[tuple[Trial, str], str]]:
     for trial in experiment.trials:
         for save in trial.saves:
-            was_committed = trial.record and save.name in trial.record.saved
-            if save.state is State.LEFTOVER and not was_committed and not _may_be_in_use(trial, save):
+            if (
+                save.state is State.LEFTOVER
+                and not _was_committed(trial, save)
+                and not _may_be_in_use(trial, save)
+            ):
                 yield (trial, save.name), "left by a save that did not finish"
             # Ray 0.x's may hold the only weights that the trial ever wrote.
             elif save.state is State.SAVE_FAILED and trial.newest_usable:
                 yield (trial, save.name), "left by a save that failed"
+
+
+def _was_committed(trial: Trial, save: Save) -> bool:
+    """On an object store, a lost manifest or a killed gc leaves what looks like an unfinished save."""
+    number = checkpoint_number(save.name)
+    is_in_journal = bool(trial.record and save.name in trial.record.saved)
+    return is_in_journal or (number is not None and number == trial.newest_on_record)
 
 
 def _may_be_in_use(trial: Trial, save: Save) -> bool:
@@ -98,8 +108,8 @@ def _unneeded(
         if trial.label in left_whole or trial.unreadable or trial.log.damage:
             continue
         if checks.was_stopped_early(trial) and not _may_go_on(experiment, trial):
-            sound = [save for save in trial.checkpoints if save.state in (State.INTACT, State.UNVERIFIED)]
-            yield from (((trial, save.name), "its trial was stopped early") for save in sound)
+            saves = [s for s in trial.saves if s.state in (State.INTACT, State.UNVERIFIED, State.LEFTOVER)]
+            yield from (((trial, save.name), "its trial was stopped early") for save in saves)
         elif trial.identity:  # without one, it may be a folder of checkpoints that someone has collected
             yield from (((trial, old.name), f"superseded by {new.name}") for old, new in _superseded(trial))
 
@@ -109,7 +119,11 @@ def _superseded(trial: Trial) -> Iterator[tuple[Save, Save]]:
     # Ray knows no automatic save, and its snapshot may be stale: what it would ask for stays too.
     known_to_ray = [save.number for save in intact if not save.automatic][-1:]
     needed = {*known_to_ray, trial.entry.checkpoint if trial.entry else None}
-    yield from ((save, intact[-1]) for save in intact[:-1] if save.number not in needed)
+    for save in trial.saves if intact else ():
+        number, newest = checkpoint_number(save.name), intact[-1]
+        is_older = number is not None and number < (newest.number or 0)
+        if is_older and save.state in (State.INTACT, State.LEFTOVER) and number not in needed:
+            yield save, newest
 
 
 def _loose_files(experiment: Experiment, staying: list[Save], all_was_read: bool) -> Iterator[Step]:

@@ -65,6 +65,14 @@ class Trial:
         return next((save for save in reversed(self.checkpoints) if save.state in usable), None)
 
     @property
+    def newest_on_record(self) -> int | None:
+        """The number of the last checkpoint that the log, the journal or the snapshot names."""
+        names = [self.log.last.get("checkpoint_dir_name"), *(self.record.saved if self.record else ())]
+        numbers = [checkpoint_number(name) for name in names if isinstance(name, str)]
+        numbers.append(self.entry.checkpoint if self.entry else None)
+        return max((number for number in numbers if number is not None), default=None)
+
+    @property
     def went_on_after_failing(self) -> bool:
         return bool(self.failures) and "" < self.failures[-1].date < str(self.log.last.get("date", ""))
 

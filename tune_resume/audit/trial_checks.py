@@ -126,10 +126,7 @@ class TrialChecks:
 
     def _lost_checkpoint(self, trial: Trial) -> Found:
         """Pruning removes only old ones, so the newest that any record names has to be there."""
-        names = [trial.log.last.get("checkpoint_dir_name"), *(trial.record.saved if trial.record else ())]
-        numbers = [checkpoint_number(name) for name in names if isinstance(name, str)]
-        numbers.append(trial.entry.checkpoint if trial.entry else None)
-        newest = max((number for number in numbers if number is not None), default=None)
+        newest = trial.newest_on_record
         if newest is None or trial.present is None or self._experiment.live:
             return
         here = [checkpoint_number(name) for name in trial.present.links]
