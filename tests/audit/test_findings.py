@@ -247,6 +247,15 @@ def test_a_metric_reported_now_and_then_or_misspelt_is_no_nan(tmp_path):
     )
 
 
+def test_a_rare_metric_is_judged_by_its_last_report_if_it_had_one(tmp_path):
+    plain_trial(tmp_path / "stopped_before_it", 1)
+    plain_trial(tmp_path / "diverged", {"i": 1, "score": 9.0}, {"i": 2, "score": math.nan}, 3)
+    plain_trial(tmp_path / "good", 1, {"i": 2, "score": 1.0})
+    report = audit(tmp_path, "--metric", "score", "--mode", "max")
+    assert [finding["path"] for finding in report["findings"]] == ["diverged/result.json"]
+    assert report["experiments"][0]["best"]["path"] == "good"
+
+
 def test_the_snapshot_shows_what_the_folders_lack(tmp_path):
     plain_trial(tmp_path / "Train_short", 1)
     plain_trial(tmp_path / "Train_empty")

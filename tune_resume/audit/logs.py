@@ -48,6 +48,7 @@ class Log:
     seams: list[Seam] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     last: Row = field(default_factory=dict)
+    last_value: Any = UNREPORTED  # of the metric, which not every row need have
     bad_lines: int = 0
     damage: str | None = None  # the first, completing "<file> ..."
     only_tail_is_bad: bool = False
@@ -79,7 +80,11 @@ class Log:
             self.seams.append(_seam(len(self.iterations), before, row))
         score, time = row.get(self.metric or ""), row.get("timestamp")
         self.iterations.append(iteration)
-        self.scores.append(score if type(score) is float else number(look_up(row, self.metric or "")))
+        if type(score) is not float:
+            score = look_up(row, self.metric or "")
+        if score is not UNREPORTED:
+            self.last_value = score
+        self.scores.append(score if type(score) is float else number(score))
         self.times.append(time if type(time) is int and 0 < time < 2**53 else number(time))
         return None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tune_resume.audit.causes import Cause, Finding
 from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.failures import ERROR_FILE
-from tune_resume.audit.logs import CSV_LOG, JSON_LOG, UNREPORTED, look_up, measures
+from tune_resume.audit.logs import CSV_LOG, JSON_LOG, UNREPORTED, measures, number
 from tune_resume.audit.restarts import Takeovers, restarts
 from tune_resume.audit.saves import State
 from tune_resume.audit.trial import UNFINISHED, Trial
@@ -52,9 +52,6 @@ class TrialChecks:
         self._search = {t: name for name, each in experiment.driver.snapshots.items() for t in each.entries}
         by_length = sorted(trials, key=lambda trial: trial.reached)
         self._furthest = {self._search.get(trial.trial_id or ""): trial.reached for trial in by_length}
-        self._metric_is_reported = any(
-            look_up(t.log.last, experiment.metric or "") is not UNREPORTED for t in trials
-        )
         self._finite_somewhere: set[str] = set()
         for trial in () if experiment.metric else trials:
             self._finite_somewhere.update(k for k, v in measures(trial.log.last).items() if math.isfinite(v))
@@ -111,11 +108,9 @@ class TrialChecks:
                 is_score = was_finite or names[0] in self._finite_somewhere
                 listed = ", ".join(f"{name} is {bad[name]}" for name in names[:3])
                 yield Cause.NAN if is_score else Cause.PASSING_NAN, log.name, f"In its last result, {listed}"
-        elif self._metric_is_reported and not math.isfinite(log.scores[-1]):
-            value = look_up(log.last, metric)
-            if value is not UNREPORTED or not any(map(math.isfinite, log.scores)):
-                shown = "missing" if value in (None, UNREPORTED) else reprlib.repr(value)
-                yield Cause.NAN, log.name, f"{metric} is {shown} at iteration {log.last_iteration}"
+        elif log.last_value is not UNREPORTED and not math.isfinite(number(log.last_value)):
+            shown = "missing" if log.last_value is None else reprlib.repr(log.last_value)
+            yield Cause.NAN, log.name, f"{metric} is {shown} by iteration {log.last_iteration}"
 
     def _saves(self, trial: Trial) -> Found:
         for save in trial.saves:
@@ -131,7 +126,7 @@ class TrialChecks:
             return
         here = [checkpoint_number(name) for name in trial.present.links]
         here += [save.number for save in trial.saves]
-        if any(number is not None and number >= newest for number in here):
+        if any(each is not None and each >= newest for each in here):
             return
         name = f"checkpoint_{newest:06d}"
         is_set_aside = any(save.name.startswith(SET_ASIDE_PREFIX + name) for save in trial.saves)
