@@ -24,6 +24,7 @@ from tests.audit.folders import (
     messages,
     plain_trial,
     run,
+    sample,
     save,
     snapshot,
 )
@@ -254,6 +255,20 @@ def test_a_rare_metric_is_judged_by_its_last_report_if_it_had_one(tmp_path):
     report = audit(tmp_path, "--metric", "score", "--mode", "max")
     assert [finding["path"] for finding in report["findings"]] == ["diverged/result.json"]
     assert report["experiments"][0]["best"]["path"] == "good"
+
+
+def test_the_best_score_comes_with_its_own_iteration(tmp_path):
+    plain_trial(tmp_path, {"i": 1, "score": 3}, 2)
+    best = audit(tmp_path, "--metric", "score", "--mode", "max")["experiments"][0]["best"]
+    assert (best["score"], best["iteration"]) == (3, 1)
+
+
+def test_a_winner_whose_log_is_behind_is_ranked_by_the_snapshot(tmp_path):
+    folder = sample("healthy", tmp_path / "run")
+    whole = audit(folder, "--metric", "loss", "--mode", "min")["experiments"]
+    log = next(folder.glob("Agent_3*/result.json"))
+    log.write_text(log.read_text().splitlines()[0])
+    assert audit(folder, "--metric", "loss", "--mode", "min")["experiments"] == whole
 
 
 def test_the_snapshot_shows_what_the_folders_lack(tmp_path):

@@ -2,14 +2,16 @@
 
 import math
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from tune_resume.audit.causes import Cause, Finding
 from tune_resume.audit.discover import discover
 from tune_resume.audit.driver_checks import driver_findings
 from tune_resume.audit.experiment import Experiment, Options, read_experiment
+from tune_resume.audit.logs import look_up, number
 from tune_resume.audit.saves import State
 from tune_resume.audit.trial import Trial
 from tune_resume.audit.trial_checks import TrialChecks, unreadable
@@ -54,11 +56,12 @@ class Report:
         if not (ranking := self.ranking(experiment)):
             return None
         trial, save = ranking[0], ranking[0].newest_usable
+        score, iteration = _last_scored(trial)
         return {
             "trial_id": trial.trial_id,
             "path": trial.path,
-            "score": last_score(trial),
-            "iteration": trial.log.last_iteration,
+            "score": score,
+            "iteration": iteration,
             "checkpoint": posixpath.normpath(f"{trial.path}/{save.name}") if save else None,
             "checkpoint_iteration": save.iteration if save else None,
             "verified": bool(save and save.state is State.INTACT and not self.options.quick),
@@ -97,8 +100,16 @@ class Report:
 
 
 def last_score(trial: Trial) -> float | None:
-    """The last finite one: a metric may be reported only now and then."""
-    return next((score for score in reversed(trial.log.scores) if math.isfinite(score)), None)
+    return _last_scored(trial)[0]
+
+
+def _last_scored(trial: Trial) -> tuple[float | None, int | None]:
+    """The last finite score and its iteration: a metric may be reported only now and then."""
+    log, entry = trial.log, trial.entry
+    scored: Iterable[tuple[float, int]] = zip(reversed(log.scores), reversed(log.iterations), strict=True)
+    if entry and entry.status == "TERMINATED" and log.last and trial.reached > (log.last_iteration or 0):
+        scored = chain([(number(look_up(entry.result, log.metric or "")), trial.reached)], scored)
+    return next((pair for pair in scored if math.isfinite(pair[0])), (None, None))
 
 
 def audit(address: str, options: Options) -> Report:

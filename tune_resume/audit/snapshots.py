@@ -17,6 +17,7 @@ class Entry:
     tag: str
     status: str
     iteration: int | None
+    result: dict[str, Any]  # its last
     checkpoint: int | None  # the number of the newest that Ray tracks in the trial's own folder
 
 
@@ -48,13 +49,15 @@ def _entry(stored: Any) -> Entry:
     path = trial.get("relative_logdir") or trial.get("logdir") or ""
     folder = path.replace("\\", "/").rstrip("/").rpartition("/")[2]
     result = trial.get("last_result") or trial.get("_last_result")
-    iteration = result.get("training_iteration") if isinstance(result, dict) else None
+    result = result if isinstance(result, dict) else {}
+    iteration = result.get("training_iteration")
     return Entry(
         str(trial["trial_id"]),
         folder,
         str(trial.get("experiment_tag") or ""),
         str(trial["status"]),
         iteration if isinstance(iteration, int) else None,
+        result,
         _newest_checkpoint(trial.get("checkpoint_manager"), folder),
     )
 
