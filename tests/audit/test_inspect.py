@@ -73,3 +73,11 @@ def test_a_stock_checkpoint_is_compared_by_its_files():
 def test_what_is_no_checkpoint_exits_2(finished, path):
     outcome = run("inspect", finished / path)
     assert (outcome.code, outcome.out) == (2, "")
+
+
+def test_a_folder_that_holds_runs_is_no_checkpoint_but_a_renamed_one_is(checkpoint, finished, tmp_path):
+    (checkpoint.parent / "tune_resume").mkdir(exist_ok=True)  # its pool
+    (tmp_path / "empty").mkdir()
+    for folder in (checkpoint.parent, tmp_path, tmp_path / "empty"):
+        assert run("inspect", folder).code == 2
+    assert run("inspect", checkpoint.rename(tmp_path / "best")).code == 0

@@ -4,12 +4,13 @@ import json
 import re
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from posixpath import basename
 
 from rich.filesize import decimal
 
 from tune_resume.audit.discover import open_folder
 from tune_resume.audit.driver import kind_of
-from tune_resume.audit.files import Refused, tree
+from tune_resume.audit.files import Listing, Refused, tree
 from tune_resume.audit.saves import is_ours, is_save
 from tune_resume.audit.terminal import counted, say, table
 from tune_resume.audit.trial import is_trial
@@ -18,7 +19,7 @@ from tune_resume.checkpoint.history import read_identity
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
 from tune_resume.checkpoint.verify import find_damage, hash_file
 from tune_resume.errors import CheckpointDamaged
-from tune_resume.storage.layout import OWN
+from tune_resume.storage.layout import MANIFEST, OWN
 from tune_resume.storage.place import Place
 
 
@@ -31,12 +32,13 @@ class Inspection:
 
 
 def read_checkpoint(address: str) -> Inspection:
-    place, present = open_folder(address)
-    # A user's own save may well write a params.json, so that alone does not make it a trial.
-    is_trials = is_trial(present) and OWN not in present.folders and not is_save(place.name)
-    if is_trials or any(map(kind_of, present.files)):
-        raise Refused(f"{address} is a trial's or an experiment's folder. Give a checkpoint_* folder in it.")
+    place, _ = open_folder(address)
     held, found = tree(place, place), Inspection(place)
+    # A user's own save may well write a params.json, so the name and the manifest come first.
+    if not (is_save(place.name) or MANIFEST in held.files):
+        below = Listing({basename(name): 0 for name in held.files}, list(map(basename, held.folders)))
+        if not held.files or is_trial(below) or any(map(kind_of, below.files)):
+            raise Refused(f"{address} is not a checkpoint. Give a checkpoint_* folder from a trial's folder.")
     if held.links:
         raise Refused(
             f"{place / held.links[0]} is a link that loops or leads outside. Replace it with a copy."
