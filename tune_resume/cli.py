@@ -5,8 +5,11 @@ import io
 import sys
 from collections.abc import Sequence
 
+from pyarrow import ArrowException
+
 from tune_resume import __version__
 from tune_resume.audit import commands
+from tune_resume.audit.files import NO_ACCESS, explain
 from tune_resume.audit.terminal import say
 from tune_resume.errors import TuneResumeError
 
@@ -57,6 +60,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # names that the terminal's encoding lacks
     try:
         return int(options.pop("run")(**options))
-    except (TuneResumeError, OSError) as error:
-        say(f"tune-resume: {error}", to_stderr=True)
+    except (TuneResumeError, ArrowException, *NO_ACCESS) as error:
+        say(f"tune-resume: {error if isinstance(error, OSError) else explain(error)}", to_stderr=True)
         return 2

@@ -240,3 +240,19 @@ def test_a_folder_of_nothing_but_links_says_so(finished, tmp_path):
     (tmp_path / "links/run").symlink_to(finished)
     assert "run was passed over" in run("audit", tmp_path / "links").err
     assert audit(tmp_path / "links/run")["findings"] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@pytest.mark.parametrize("part", ["", f"Train_{WINNER}"])
+def test_a_name_from_another_encoding_is_named_and_the_rest_audited(finished, tmp_path, part):
+    renamed = (finished / part).rename((finished / part).with_name(os.fsdecode(b"r\xe9sultats")))
+    report = audit(tmp_path)
+    assert {code for code, _ in found(report)} == {"file-unreadable"} and len(report["trials"]) == 9
+    assert "is not UTF-8" in messages(report, "file-unreadable")
+    outcome = run("inspect", next(renamed.rglob("checkpoint_*")))
+    assert (outcome.code, "is not UTF-8" in outcome.err) == (2, True)
+
+
+def test_a_bad_address_for_the_page_exits_2(finished):
+    outcome = run("audit", finished, "--html", "nowhere://page.html")
+    assert (outcome.code, "nowhere://page.html" in outcome.err) == (2, True)

@@ -9,11 +9,10 @@ from typing import TypeVar
 from pyarrow import ArrowException
 
 from tune_resume.audit.driver import kind_of
-from tune_resume.audit.files import Listing, Refused, listing
+from tune_resume.audit.files import NO_ACCESS, Listing, Refused, explain, listing
 from tune_resume.audit.logs import JSON_LOG
 from tune_resume.audit.saves import is_save
 from tune_resume.audit.trial import is_trial
-from tune_resume.errors import StorageUnavailable
 from tune_resume.storage.layout import JOURNAL, OWN
 from tune_resume.storage.place import Place
 
@@ -58,8 +57,7 @@ def open_folder(address: str) -> tuple[Place, Listing]:
         root = Place.at(address)
         return root, listing(root, root)
     except (OSError, ArrowException, ValueError) as error:
-        why = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise Refused(f"{address} cannot be read as a folder: {why}. Check the address.") from None
+        raise Refused(f"{address} cannot be read as a folder: {explain(error)}. Check the address.") from None
 
 
 def discover(address: str) -> Discovery:
@@ -111,7 +109,7 @@ def _search(found: Discovery, folder: Place, present: Listing, depth: int) -> No
 
 
 def _has_journal(folder: Place) -> bool:
-    with suppress(StorageUnavailable):
+    with suppress(*NO_ACCESS):
         return (folder / JOURNAL).exists()
     return True  # so that it is reported as unreadable
 

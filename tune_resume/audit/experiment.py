@@ -7,13 +7,13 @@ from typing import Any
 
 from tune_resume.audit.discover import Discovery, Site, each
 from tune_resume.audit.driver import DriverFiles, kind_of, memory_damage, read_driver_files
-from tune_resume.audit.files import Listing, Malformed, line_batches, listing, parse_json, tree
+from tune_resume.audit.files import NO_ACCESS, Listing, Malformed, line_batches, listing, parse_json, tree
 from tune_resume.audit.liveness import stock_driver
 from tune_resume.audit.logs import number
 from tune_resume.audit.saves import Owner, Save, is_save, read_save
 from tune_resume.audit.snapshots import SNAPSHOT, Entry, folder_key, parse_snapshot
 from tune_resume.audit.trial import UNFINISHED, Trial, read_trial
-from tune_resume.errors import StorageUnavailable, UnsupportedVersion
+from tune_resume.errors import UnsupportedVersion
 from tune_resume.search.halving import Halving, Settings
 from tune_resume.search.journal import Reading, read_journal
 from tune_resume.search.ledger import Ledger
@@ -72,7 +72,7 @@ class Experiment:
     def reading(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, StorageUnavailable, UnsupportedVersion) as error:
+        except (*NO_ACCESS, UnsupportedVersion) as error:
             self.unreadable[name] = error
 
 

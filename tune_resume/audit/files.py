@@ -13,12 +13,14 @@ from typing import Any, BinaryIO, TextIO, cast
 
 from pyarrow import fs as arrow
 
-from tune_resume.errors import TuneResumeError
+from tune_resume.errors import StorageUnavailable, TuneResumeError
 from tune_resume.storage.place import Place
 
 MAX_LINE = 64 << 20
 MAX_DOCUMENT = 2 << 30
 CHUNK = 1 << 20
+# These say nothing of what a file holds. pyarrow takes only paths that are UTF-8.
+NO_ACCESS = (OSError, StorageUnavailable, UnicodeEncodeError)
 
 
 class Refused(TuneResumeError):
@@ -27,6 +29,12 @@ class Refused(TuneResumeError):
 
 class Malformed(ValueError):
     """The message completes "<file> ..."."""
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, UnicodeEncodeError):
+        return f"a name in {error.object} is not UTF-8, and has to be renamed"
+    return getattr(error, "strerror", None) or str(error)
 
 
 @dataclass(slots=True)

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from enum import Enum
 
-from tune_resume.audit.files import Listing, tree
+from tune_resume.audit.files import NO_ACCESS, Listing, explain, tree
 from tune_resume.checkpoint.history import Identity, checkpoint_number
 from tune_resume.checkpoint.manifest import FileEntry, read_manifest
 from tune_resume.checkpoint.verify import find_damage
-from tune_resume.errors import CheckpointDamaged, StorageUnavailable, UnsupportedVersion
+from tune_resume.errors import CheckpointDamaged, UnsupportedVersion
 from tune_resume.storage.layout import MANIFEST, OWN, SET_ASIDE_PREFIX
 from tune_resume.storage.place import TEMPORARY_PREFIX, Place
 
@@ -82,8 +82,8 @@ def read_save(folder: Place, root: Place, owner: Owner, quick: bool) -> Save:
         save.state, save.found = State.DAMAGED, str(error)
     except UnsupportedVersion as error:
         save.state, save.found = State.TOO_NEW, str(error)
-    except (OSError, StorageUnavailable) as error:
-        save.state, save.found = State.UNREADABLE, f"{save.name} could not be read: {error}"
+    except NO_ACCESS as error:
+        save.state, save.found = State.UNREADABLE, f"{save.name} could not be read: {explain(error)}"
     return save
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tune_resume.audit.failures import ERROR_FILE, Failure, read_failures
-from tune_resume.audit.files import MAX_LINE, Listing, Malformed, parse_json, read_document
+from tune_resume.audit.files import MAX_LINE, NO_ACCESS, Listing, Malformed, parse_json, read_document
 from tune_resume.audit.logs import CSV_LOG, JSON_LOG, Log, read_log
 from tune_resume.audit.saves import Save, State
 from tune_resume.audit.snapshots import Entry
 from tune_resume.checkpoint.history import Identity, checkpoint_number, read_identity
-from tune_resume.errors import StorageUnavailable, UnsupportedVersion
+from tune_resume.errors import UnsupportedVersion
 from tune_resume.search.ledger import TrialRecord
 from tune_resume.storage.layout import IDENTITY
 from tune_resume.storage.place import Place
@@ -106,7 +106,7 @@ def read_trial(trial: Trial, metric: str | None) -> None:
         try:
             if name in files:
                 _read(trial, name, files[name], metric)
-        except (OSError, StorageUnavailable, UnsupportedVersion) as error:
+        except (*NO_ACCESS, UnsupportedVersion) as error:
             trial.unreadable[name] = error
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tune_resume.audit.causes import Cause, Finding
 from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.failures import ERROR_FILE
+from tune_resume.audit.files import explain
 from tune_resume.audit.logs import CSV_LOG, JSON_LOG, UNREPORTED, measures, number
 from tune_resume.audit.restarts import Takeovers, restarts
 from tune_resume.audit.saves import State
@@ -37,7 +38,7 @@ _SAVE_CAUSES = {
 def unreadable(name: str, error: Exception) -> tuple[Cause, str, str]:
     if isinstance(error, UnsupportedVersion):
         return Cause.TOO_NEW, name, str(error)
-    return Cause.UNREADABLE, name, f"{name} could not be read: {getattr(error, 'strerror', None) or error}"
+    return Cause.UNREADABLE, name, f"{name} could not be read: {explain(error)}"
 
 
 class TrialChecks:
