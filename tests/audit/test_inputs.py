@@ -19,9 +19,11 @@ from tests.audit.folders import (
     plain_trial,
     run,
     sample,
+    save,
 )
 from tune_resume import __version__
 from tune_resume.audit import files
+from tune_resume.storage.place import Place
 
 BY_LOSS = ("--metric", "loss", "--mode", "min")
 TABLE = "loss,done,training_iteration,trial_id\n1.5,False,1,ab\n0.5,False,2,ab\n0.25,True,3,ab\n"
@@ -256,3 +258,13 @@ def test_a_name_from_another_encoding_is_named_and_the_rest_audited(finished, tm
 def test_a_bad_address_for_the_page_exits_2(finished):
     outcome = run("audit", finished, "--html", "nowhere://page.html")
     assert (outcome.code, "nowhere://page.html" in outcome.err) == (2, True)
+
+
+def test_a_finding_says_where_it_is_when_the_id_does_not(finished, tmp_path):
+    for name in ("a", "b"):
+        script = save(Place.at(tmp_path / "scripts" / name), "default", 1)
+    (script / "weights").remove()
+    cut(finished / f"Train_{WINNER}/checkpoint_000000/weights")
+    assert "\n  b/checkpoint_000000: " in run("audit", tmp_path / "scripts").out
+    assert f"\n  {WINNER}: " in run("audit", finished).out
+    assert f"\n  finished/Train_{WINNER}/checkpoint_000000: " in run("audit", tmp_path).out

@@ -175,3 +175,8 @@ class Finding:
     trial_id: str | None
     path: str  # relative to the audited folder
     message: str
+
+    @property
+    def label(self) -> str:
+        """Empty if no id tells the trial from others: outside Tune, all have the same."""
+        return "" if self.trial_id in (None, "default") else str(self.trial_id)

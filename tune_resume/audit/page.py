@@ -27,7 +27,7 @@ def render(report: Report) -> bytes:
         "causes": [
             {
                 **{name: getattr(cause, name) for name in ("code", "severity", "title", "fix")},
-                "findings": [[found.trial_id or "", found.path, found.message] for found in findings],
+                "findings": [[found.label, found.path, found.message] for found in findings],
             }
             for cause, findings in report.by_cause()
         ],

@@ -19,7 +19,9 @@ def print_report(report: Report) -> None:
     for cause, findings in report.by_cause():
         say(f"{cause.severity.upper()} {cause.code}: {cause.title}", COLOURS[cause.severity])
         for finding in findings[:MAX_FINDINGS]:
-            say(f"  {finding.trial_id or finding.path}: {finding.message}".replace("  .: ", "  ", 1))
+            # An id does not say which of several experiments it is in.
+            where = finding.path if report.experiments[1:] else finding.label or finding.path
+            say(f"  {finding.message}" if where == "." else f"  {where}: {finding.message}")
         if findings[MAX_FINDINGS:]:
             say(f"  and {len(findings) - MAX_FINDINGS:,} more; --json lists all")
         say(f"  What to do: {cause.fix}", "bold")
