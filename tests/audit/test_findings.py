@@ -281,6 +281,12 @@ def test_the_snapshot_shows_what_the_folders_lack(tmp_path):
     assert found(report, "info") == {("log-behind", "short")}
 
 
+def test_the_journal_shows_what_the_folders_lack_when_the_snapshot_is_stale(finished):
+    shutil.rmtree(finished / f"Train_{WINNER}")
+    (finished / f"Train_{SECOND}/result.json").unlink()
+    assert found(audit(finished)) == {("trial-missing", WINNER), ("log-damaged", SECOND)}
+
+
 def test_a_checkpoint_from_before_the_package_is_not_damaged(tmp_path):
     (plain_trial(tmp_path, 1) / "checkpoint_000000").mkdir()
     (tmp_path / "checkpoint_000000/model").write_text("weights")

@@ -39,6 +39,10 @@ class Discovery:
     links: list[Place] = field(default_factory=list)
     unreadable: list[tuple[Place, OSError]] = field(default_factory=list)
 
+    @property
+    def skipped(self) -> list[Place]:
+        return [*self.links, *(place for place, _ in self.unreadable)]
+
     def relative(self, place: Place) -> str:
         return place.path[len(self.root.path) :].lstrip("/") or "."
 
@@ -69,9 +73,9 @@ def discover(address: str) -> Discovery:
     _search(found, root, present, depth=MAX_DEPTH if JSON_LOG in present.files else 0)
     if not found.sites and is_trial(present):
         found.sites.append(Site(root, present, [(root, present)]))
-    if not found.sites and (skipped := [*found.links, *(place for place, _ in found.unreadable)]):
+    if not found.sites and found.skipped:
         raise Refused(
-            f"{address} holds no readable experiment. {skipped[0]} was passed over: it is unreadable, "
+            f"{address} holds no readable experiment. {found.skipped[0]} was passed over: it is unreadable, "
             "or a link that leads outside. If it is an experiment, give it by itself."
         )
     if not found.sites:

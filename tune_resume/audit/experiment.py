@@ -153,10 +153,12 @@ def _join(experiment: Experiment, found: Discovery) -> None:
     for trial in experiment.trials:
         trial.trial_id = by_folder.get(folder_key(trial.place.name)) or trial.logged_id()
     seen = {trial.trial_id for trial in experiment.trials}
+    skipped = {place.path for place in found.skipped}
     for trial_id, folder in folders.items():
         if trial_id not in seen:
             place = experiment.place / folder if stays_inside(folder) else experiment.place
-            experiment.trials.append(Trial(place, found.relative(place), trial_id=trial_id))
+            trial = Trial(place, found.relative(place), trial_id=trial_id, skipped=place.path in skipped)
+            experiment.trials.append(trial)
     for trial in experiment.trials:
         trial.entry, trial.record = entries.get(trial.trial_id or ""), records.get(trial.trial_id or "")
         trial.settle_status()

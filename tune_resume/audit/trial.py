@@ -33,6 +33,7 @@ class Trial:
     place: Place
     path: str  # relative to the audited folder
     present: Listing | None = None  # None if only the snapshot or the journal knows of it
+    skipped: bool = False  # its folder is there, but is unreadable or a link
     trial_id: str | None = None
     status: str = "UNKNOWN"
     log: Log = field(default_factory=Log)

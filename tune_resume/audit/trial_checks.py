@@ -71,7 +71,11 @@ class TrialChecks:
                 yield Finding(cause, trial.trial_id, posixpath.normpath(f"{trial.path}/{name}"), message)
 
     def _log(self, trial: Trial) -> Found:
+        if trial.skipped:  # which is a finding already
+            return
         log, expected = trial.log, trial.entry.iteration if trial.entry else None
+        if trial.record and not log.last:
+            expected = max(expected or 0, trial.record.judged_iteration)
         yield from (unreadable(name, error) for name, error in trial.unreadable.items())
         if log.seams:
             yield from ((cause, log.name, message) for cause, message in restarts(trial, self._takeovers))
@@ -86,7 +90,7 @@ class TrialChecks:
             cause = Cause.BAD_LINES if log.last or log.only_tail_is_bad else Cause.NO_RESULTS
             yield cause, log.name, f"{log.name} {log.damage}{more}"
         elif expected and trial.present is None:
-            yield Cause.NO_FOLDER, "", f"The snapshot has it at iteration {expected}"
+            yield Cause.NO_FOLDER, "", f"It had reached iteration {expected}"
         elif (
             expected
             and expected > (log.last_iteration or 0)
@@ -94,7 +98,7 @@ class TrialChecks:
         ):
             ends = f"ends at iteration {log.last_iteration}" if log.last else "is empty or missing"
             is_lost = not log.last and trial.status not in UNFINISHED
-            message = f"Its log {ends}; the snapshot has iteration {expected}"
+            message = f"Its log {ends}, but it had reached iteration {expected}"
             yield Cause.NO_RESULTS if is_lost else Cause.LOG_BEHIND, log.name, message
 
     def _scores(self, trial: Trial) -> Found:
