@@ -198,6 +198,11 @@ def test_recoveries_and_leftovers_are_only_information(tmp_path):
             [("iteration-regressed", "error")],
         ),
         ([1, 5, 9], []),
+        ([{"i": i, "iterations_since_restore": n} for n, i in enumerate([1, 2, 1, 2], 1)], []),
+        (
+            [{"i": i, "iterations_since_restore": i} for i in [1, 2, 1, 2]],
+            [("iteration-regressed", "error")],
+        ),
         ([1, {"i": 2, "loss": math.nan}], [("metric-nan", "warning")]),
         ([1, {"i": 2, "loss": -math.inf}], [("metric-nan", "warning")]),
         ([{"i": 1, "loss": math.nan}, 2], []),

@@ -14,7 +14,7 @@ from tune_resume.audit.files import MAX_LINE, Malformed, line_batches, parse_jso
 from tune_resume.storage.place import Place
 
 JSON_LOG, CSV_LOG = "result.json", "progress.csv"
-ITERATION = "training_iteration"
+ITERATION, SINCE_RESTORE = "training_iteration", "iterations_since_restore"
 MAX_BAD_LINES = 1000
 UNREPORTED = object()
 # What Ray adds to every result, as opposed to what the trial measured.
@@ -70,14 +70,21 @@ class Log:
             self.metric = self.metric or next(iter(measures(row)), None)
         elif (
             iteration != self.iterations[-1] + 1
-            or row.get("iterations_since_restore") == 1
+            or row.get(SINCE_RESTORE) == 1
             or row.get("experiment_id") != before.get("experiment_id")
         ):
             # Some versions of Ray log the last result a second time, marked as done.
             again = row.get("redelivered") or (row.get("done") and iteration == self.iterations[-1])
             if again and iteration <= self.iterations[-1]:
                 return None
-            self.seams.append(_seam(len(self.iterations), before, row))
+            # A stock trial may report its own iteration, say once more for each fold. Ray counts on.
+            counts_on = number(row.get(SINCE_RESTORE)) == number(before.get(SINCE_RESTORE)) + 1
+            if (
+                "redelivered" in row
+                or row.get("experiment_id") != before.get("experiment_id")
+                or not counts_on
+            ):
+                self.seams.append(_seam(len(self.iterations), before, row))
         score, time = row.get(self.metric or ""), row.get("timestamp")
         self.iterations.append(iteration)
         if type(score) is not float:
