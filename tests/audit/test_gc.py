@@ -1,4 +1,6 @@
+import json
 import os
+import pickle
 import shutil
 
 import pytest
@@ -199,3 +201,18 @@ def test_a_killed_gc_is_finished_by_the_next(finished, as_object_store, keep_bes
         (finished / f"Train_{trial}/checkpoint_000000" / MANIFEST).unlink()
     run("gc", finished, "--apply", "--keep-best", keep_best)
     assert left(finished) == {WINNER: [0, 1, 2] if keep_best else [2]}
+
+
+def test_the_checkpoint_that_a_trial_took_over_last_is_its_own(tmp_path):
+    """PBT leaves Ray pointing there. One folder's name ends in the other's."""
+    _, lender = stock_trials(tmp_path, a=9, b_Train_a=3)
+    shutil.copytree(lender / "checkpoint_000000", lender / "checkpoint_000001")
+    paths = ["/old/run/Train_a/checkpoint_000000", f"/old/run/{lender.name}/checkpoint_000001"]
+    state = json.loads((tmp_path / SNAPSHOT).read_text())
+    state["trial_data"][0].append({"checkpoint_manager": {"value": pickle.dumps(paths).hex()}})
+    (tmp_path / SNAPSHOT).write_text(json.dumps(state))
+    run("gc", tmp_path, "--apply", "--mode", "min")
+    assert left(tmp_path) == {"a": [0], "b": [1]}
+    report = audit(tmp_path, "--mode", "min")
+    assert found(report) == set()
+    assert report["experiments"][0]["best"]["checkpoint"] == f"{lender.name}/checkpoint_000001"

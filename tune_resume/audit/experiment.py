@@ -68,6 +68,13 @@ class Experiment:
                     ids.update(parse_snapshot(data).entries)
         return ids
 
+    def borrowed(self, borrowers: Iterable[Trial]) -> list[tuple[Trial, Save]]:
+        """Other trials' checkpoints that Ray gives as these trials' own."""
+        wanted = {key for trial in borrowers if trial.entry for key in trial.entry.borrowed}
+        return [
+            (t, s) for t in self.trials if t.entry for s in t.saves if (t.entry.folder, s.number) in wanted
+        ]
+
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
         try:

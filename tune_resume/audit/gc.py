@@ -33,6 +33,8 @@ def plan_gc(report: Report, keep_best: int) -> Plan:
             plan.remarks.append(f"{experiment.place}: every checkpoint stays. {why_not}")
         else:
             freed.update(_unneeded(report, experiment, keep_best))
+        for lender, save in experiment.borrowed(experiment.trials):
+            freed.pop((lender, save.name), None)
         for trial in experiment.trials:
             for save in trial.saves:
                 if why := freed.get((trial, save.name)):

@@ -12,7 +12,7 @@ from tune_resume.audit.discover import discover
 from tune_resume.audit.driver_checks import driver_findings
 from tune_resume.audit.experiment import Experiment, Options, read_experiment
 from tune_resume.audit.logs import look_up, number
-from tune_resume.audit.saves import State
+from tune_resume.audit.saves import USABLE, State
 from tune_resume.audit.trial import Trial
 from tune_resume.audit.trial_checks import TrialChecks, unreadable
 from tune_resume.storage.place import Place
@@ -55,14 +55,19 @@ class Report:
     def best(self, experiment: Experiment) -> dict[str, Any] | None:
         if not (ranking := self.ranking(experiment)):
             return None
-        trial, save = ranking[0], ranking[0].newest_usable
+        trial = ranking[0]
+        # A stock trial that ends soon after an exploit has saved nothing since. One of ours saves at once.
+        taken_over = [] if trial.identity or trial.status != "TERMINATED" else experiment.borrowed([trial])
+        owner, save = next(
+            (pair for pair in taken_over if pair[1].state in USABLE), (trial, trial.newest_usable)
+        )
         score, iteration = _last_scored(trial)
         return {
             "trial_id": trial.trial_id,
             "path": trial.path,
             "score": score,
             "iteration": iteration,
-            "checkpoint": posixpath.normpath(f"{trial.path}/{save.name}") if save else None,
+            "checkpoint": posixpath.normpath(f"{owner.path}/{save.name}") if save else None,
             "checkpoint_iteration": save.iteration if save else None,
             "verified": bool(save and save.state is State.INTACT and not self.options.quick),
         }

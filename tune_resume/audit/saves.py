@@ -34,6 +34,9 @@ class State(Enum):
     RESTORE_FAILED = "restore failed"
 
 
+USABLE = (State.INTACT, State.UNVERIFIED, State.REBUILDABLE)
+
+
 @dataclass(slots=True)
 class Save:
     name: str

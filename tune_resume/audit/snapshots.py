@@ -8,6 +8,7 @@ from typing import Any
 from tune_resume.audit.files import Malformed, parse_json
 
 SNAPSHOT = "experiment_state"
+_CHECKPOINT = re.compile(rb"[/\\]([^/\\]{1,255})[/\\]checkpoint_(\d{1,9})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class Entry:
     iteration: int | None
     result: dict[str, Any]  # its last
     checkpoint: int | None  # the number of the newest that Ray tracks in the trial's own folder
+    borrowed: tuple[tuple[str, int], ...]  # those in other folders, as after a PBT exploit
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def _entry(stored: Any) -> Entry:
     result = trial.get("last_result") or trial.get("_last_result")
     result = result if isinstance(result, dict) else {}
     iteration = result.get("training_iteration")
+    tracked = _tracked_checkpoints(trial.get("checkpoint_manager"))
     return Entry(
         str(trial["trial_id"]),
         folder,
@@ -58,14 +61,12 @@ def _entry(stored: Any) -> Entry:
         str(trial["status"]),
         iteration if isinstance(iteration, int) else None,
         result,
-        _newest_checkpoint(trial.get("checkpoint_manager"), folder),
+        max((number for owner, number in tracked if owner == folder), default=None),
+        tuple(sorted((owner, number) for owner, number in tracked if owner != folder)),
     )
 
 
-def _newest_checkpoint(manager: Any, folder: str) -> int | None:
+def _tracked_checkpoints(manager: Any) -> set[tuple[str, int]]:
     """The manager is a pickle in hex. It is never loaded, but the paths in it are plain text."""
-    if not (folder and isinstance(manager, dict)):
-        return None
-    after_folder = bytes.fromhex(manager.get("value", "")).split(folder.encode(errors="replace"))[1:]
-    matches = (re.match(rb"[/\\]checkpoint_(\d{1,9})", rest) for rest in after_folder)
-    return max((int(match[1]) for match in matches if match), default=None)
+    pickled = bytes.fromhex(manager.get("value", "")) if isinstance(manager, dict) else b""
+    return {(folder.decode(errors="replace"), int(number)) for folder, number in _CHECKPOINT.findall(pickled)}

@@ -8,7 +8,7 @@ from typing import Any
 from tune_resume.audit.failures import ERROR_FILE, Failure, read_failures
 from tune_resume.audit.files import MAX_LINE, NO_ACCESS, Listing, Malformed, parse_json, read_document
 from tune_resume.audit.logs import CSV_LOG, JSON_LOG, Log, read_log
-from tune_resume.audit.saves import Save, State
+from tune_resume.audit.saves import USABLE, Save
 from tune_resume.audit.snapshots import Entry
 from tune_resume.checkpoint.history import Identity, checkpoint_number, read_identity
 from tune_resume.errors import UnsupportedVersion
@@ -62,8 +62,7 @@ class Trial:
 
     @property
     def newest_usable(self) -> Save | None:
-        usable = (State.INTACT, State.UNVERIFIED, State.REBUILDABLE)
-        return next((save for save in reversed(self.checkpoints) if save.state in usable), None)
+        return next((save for save in reversed(self.checkpoints) if save.state in USABLE), None)
 
     @property
     def newest_on_record(self) -> int | None:
