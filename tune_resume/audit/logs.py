@@ -87,11 +87,13 @@ class Log:
                 self.seams.append(_seam(len(self.iterations), before, row))
         score, time = row.get(self.metric or ""), row.get("timestamp")
         self.iterations.append(iteration)
-        if type(score) is not float:
-            score = look_up(row, self.metric or "")
-        if score is not UNREPORTED:
+        if type(score) is float:
             self.last_value = score
-        self.scores.append(score if type(score) is float else number(score))
+        else:
+            if (value := look_up(row, self.metric or "")) is not UNREPORTED:
+                self.last_value = value
+            score = number(value)
+        self.scores.append(score)
         self.times.append(time if type(time) is int and 0 < time < 2**53 else number(time))
         return None
 

@@ -8,7 +8,7 @@ from typing import Any
 from tune_resume.audit.files import Malformed, parse_json
 
 SNAPSHOT = "experiment_state"
-_CHECKPOINT = re.compile(rb"[/\\]([^/\\]{1,255})[/\\]checkpoint_(\d{1,9})")
+_CHECKPOINT = re.compile(rb"/([^/]{1,255})/checkpoint_(\d{1,9})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,4 +69,5 @@ def _entry(stored: Any) -> Entry:
 def _tracked_checkpoints(manager: Any) -> set[tuple[str, int]]:
     """The manager is a pickle in hex. It is never loaded, but the paths in it are plain text."""
     pickled = bytes.fromhex(manager.get("value", "")) if isinstance(manager, dict) else b""
-    return {(folder.decode(errors="replace"), int(number)) for folder, number in _CHECKPOINT.findall(pickled)}
+    found = _CHECKPOINT.findall(pickled.replace(b"\\", b"/"))
+    return {(folder.decode(errors="replace"), int(number)) for folder, number in found}
