@@ -89,6 +89,8 @@ def test_what_a_resume_needs_stays(tmp_path):
 def test_stock_checkpoints_cannot_be_verified_so_only_losers_go(tmp_path):
     folder = sample("healthy", tmp_path / "run")
     assert "The best trials are not known" in run("gc", folder, "--apply").out
+    misspelt = run("gc", folder, "--apply", "--metric", "los", "--mode", "min")
+    assert "No trial reported a finite los. Its results hold: loss." in misspelt.out
     assert len(left(folder)) == 9
     run("gc", folder, "--apply", "--keep-best", 0)
     assert left(folder) == {"3": [1, 2, 3, 4, 5, 6]}

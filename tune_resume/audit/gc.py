@@ -12,6 +12,7 @@ from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.plan import Plan, Step
 from tune_resume.audit.report import Report
 from tune_resume.audit.saves import Save, State
+from tune_resume.audit.summary import describe_best
 from tune_resume.audit.trial import UNFINISHED, Trial
 from tune_resume.audit.trial_checks import TrialChecks
 from tune_resume.checkpoint.history import checkpoint_number, discard
@@ -81,12 +82,14 @@ def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) 
     if experiment.is_lone_trial and any(map(kind_of, experiment.place.parent.names())):
         return "What a resume needs is recorded in its experiment: give the folder above."
     if keep_best and not report.ranking(experiment):
-        return "The best trials are not known: pass --metric and --mode, or --keep-best 0."
+        return (
+            f"The best trials are not known (--keep-best 0 needs none). {describe_best(report, experiment)}"
+        )
     if experiment.unreadable or experiment.journal.damage or experiment.own.links:
         return "Some of its records cannot be read; `tune-resume audit` says which."
     may_go_on = any(_may_go_on(experiment, trial) for trial in experiment.trials)
     if may_go_on and len(experiment.trials) > 1 and not isinstance(experiment.ledger, Halving):
-        return "It has unfinished trials, which under PBT may yet take over any checkpoint."
+        return "It has unfinished or failed trials, which under PBT may yet take over any checkpoint."
     return None
 
 
