@@ -7,7 +7,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from tune_resume.checkpoint.manifest import Manifest, read_manifest
+from tune_resume.checkpoint.manifest import SHOWN, Manifest, read_manifest
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.layout import IDENTITY, OWN, RAY_METADATA, SET_ASIDE_PREFIX
 from tune_resume.storage.place import ABSENT, TEMPORARY_PREFIX, Place
@@ -62,7 +62,8 @@ def next_checkpoint(trial: Place, highest_elsewhere: int = -1) -> Place:
 def predates_package(checkpoint: Place) -> bool:
     """Whether it holds files, and no trace of this package."""
     names = checkpoint.names()
-    stamped = RAY_METADATA in names and b"experiment_id" in (checkpoint / RAY_METADATA).read()
+    shown = (checkpoint / RAY_METADATA).read() if RAY_METADATA in names else b""
+    stamped = all(f'"{key}"'.encode() in shown for key in SHOWN)
     return bool(names) and OWN not in names and not stamped
 
 

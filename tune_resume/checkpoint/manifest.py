@@ -13,6 +13,7 @@ from tune_resume.storage.place import ABSENT, Place, stays_inside
 from tune_resume.storage.sealed import BrokenSeal, seal, unseal
 
 FORMAT = 1
+SHOWN = ("experiment_id", "trial_id", "training_iteration")  # by Ray's `Checkpoint.get_metadata`
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import xxhash
 
-from tune_resume.checkpoint.manifest import FileEntry, Manifest
+from tune_resume.checkpoint.manifest import SHOWN, FileEntry, Manifest
 from tune_resume.checkpoint.verify import BLOCK, check_file, hash_file
 from tune_resume.storage.layout import MANIFEST, OWN, RAY_METADATA
 from tune_resume.storage.place import TEMPORARY_PREFIX, Place, sync_folder
@@ -97,7 +97,7 @@ class CheckpointWriter:
         # Ray's `Checkpoint.set_metadata` rewrites this file, so it stays out of the manifest.
         metadata = self.folder / RAY_METADATA
         shown = json.loads(metadata.read_bytes()) if metadata.exists() else {}
-        shown.update({k: getattr(manifest, k) for k in ("experiment_id", "trial_id", "training_iteration")})
+        shown.update({k: getattr(manifest, k) for k in SHOWN})
         self._write(self._destination(RAY_METADATA), lambda: [json.dumps(shown).encode()])
         self._write(self._destination(MANIFEST), lambda: [manifest.to_bytes()])
         if self._target.is_local:
