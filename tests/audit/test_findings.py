@@ -306,7 +306,7 @@ def test_a_checkpoint_from_before_the_package_is_not_damaged(tmp_path):
     "path", [f"Train_{SECOND}", f"Train_{SECOND}/result.json", f"{NEWEST}/weights", SNAPSHOT, "tune_resume"]
 )
 def test_one_unreadable_file_is_a_finding_and_no_damage(finished, monkeypatch, path):
-    monkeypatch.setattr(place, "LOCAL_PATIENCE_S", 0)
+    monkeypatch.setattr(place.time, "sleep", lambda _: pytest.fail("it waited for the storage"))
     with tempfile.TemporaryDirectory() as scratch:  # pytest's own folders admit only their owner
         os.chmod(scratch, 0o755)
         folder, user = shutil.copytree(finished, Path(scratch, "run")), os.geteuid()

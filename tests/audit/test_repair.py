@@ -137,6 +137,16 @@ def test_nothing_is_touched_under_a_live_driver(interrupted, command, part):
     assert (outcome.code, "is in use by process" in outcome.err) == (2, True)
 
 
+@pytest.mark.parametrize("command", ["repair", "gc"])
+def test_nothing_changes_where_a_link_hides_the_lease(interrupted, tmp_path, command):
+    flip(interrupted / NEWEST / "weights")
+    (interrupted / "tune_resume").rename(tmp_path / "elsewhere")
+    (interrupted / "tune_resume").symlink_to(tmp_path / "elsewhere")
+    before = contents(interrupted)
+    outcome = run(command, interrupted, "--apply")
+    assert (outcome.code, "tune_resume is a link" in outcome.err, contents(interrupted)) == (2, True, before)
+
+
 def test_a_checkpoint_that_setup_can_mend_stays(interrupted):
     flip(interrupted / NEWEST / "data")
     assert run("repair", interrupted, "--apply").out == "Nothing to repair.\n"

@@ -1,7 +1,4 @@
-"""Look at someone else's files: links that loop or lead outside are not followed, and sizes are bounded.
-
-Unlike `Place`, nothing here retries. A person is waiting, and a file that fails becomes a finding.
-"""
+"""Look at someone else's files: links that loop or lead outside are not followed, and sizes are bounded."""
 
 import io
 import json

@@ -85,7 +85,7 @@ def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) 
         return (
             f"The best trials are not known (--keep-best 0 needs none). {describe_best(report, experiment)}"
         )
-    if experiment.unreadable or experiment.journal.damage or experiment.own.links:
+    if experiment.unreadable or experiment.journal.damage:
         return "Some of its records cannot be read; `tune-resume audit` says which."
     may_go_on = any(_may_go_on(experiment, trial) for trial in experiment.trials)
     if may_go_on and len(experiment.trials) > 1 and not isinstance(experiment.ledger, Halving):

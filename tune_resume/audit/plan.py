@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tune_resume.audit.files import Refused
 from tune_resume.audit.report import Report
+from tune_resume.storage.layout import OWN
 from tune_resume.storage.lease import Lease, live_driver
 
 
@@ -26,6 +27,11 @@ class Plan:
 
     def __post_init__(self) -> None:
         for experiment in self.report.experiments:
+            if links := ["."] if OWN in experiment.present.links else experiment.own.links:
+                raise Refused(
+                    f"{experiment.place / OWN / links[0]} is a link that loops or leads outside, so the "
+                    "search may be running unseen. Nothing was changed. Replace the link with a copy."
+                )
             above = experiment.is_lone_trial and live_driver(experiment.place.parent)
             if holder := experiment.live or above:
                 raise Refused(f"{experiment.place} is in use by {holder}. Wait for the run, or end it first.")
@@ -34,7 +40,7 @@ class Plan:
         """Yields each step once it is done."""
         with ExitStack() as held:
             for experiment in self.report.experiments if self.steps else ():
-                if experiment.own.files and not experiment.own.links:  # so that no resume starts meanwhile
+                if experiment.own.files:  # so that no resume starts meanwhile
                     held.enter_context(Lease(experiment.place))
             for step in self.steps:
                 step.act()

@@ -28,10 +28,7 @@ def plan_repair(report: Report) -> Plan:
     plan = Plan(report)
     for experiment in report.experiments:
         plan.steps += _set_aside_checkpoints(experiment)
-        if OWN in experiment.present.links or experiment.own.links:
-            plan.remarks.append(f"{experiment.place / OWN} is or holds a link. Replace that with a copy.")
-        else:
-            _DriverRepair(experiment, plan).add_steps()
+        _DriverRepair(experiment, plan).add_steps()
     for finding in report.findings:
         if finding.cause in _BEYOND_REPAIR:
             plan.remarks.append(f"{finding.path}: {finding.message}. {finding.cause.fix}")

@@ -15,7 +15,7 @@ from tune_resume.audit.logs import look_up, number
 from tune_resume.audit.saves import USABLE, State
 from tune_resume.audit.trial import Trial
 from tune_resume.audit.trial_checks import TrialChecks, unreadable
-from tune_resume.storage.place import Place
+from tune_resume.storage.place import Place, without_retries
 
 FORMAT = 1
 _ORDER = {cause: position for position, cause in enumerate(Cause)}
@@ -117,6 +117,7 @@ def _last_scored(trial: Trial) -> tuple[float | None, int | None]:
     return next((pair for pair in scored if math.isfinite(pair[0])), (None, None))
 
 
+@without_retries()
 def audit(address: str, options: Options) -> Report:
     """Only reads. Raises `Refused` if there is nothing to audit at the address."""
     found = discover(address)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import posixpath
 import shutil
+import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import TypeVar
@@ -25,6 +26,17 @@ TEMPORARY_PREFIX = ".writing-"
 FOLDERLESS = ("s3", "gcs")  # a key needs no parent, and making one costs requests
 # These are answers about what is stored. Any other OSError is the storage failing to answer.
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_impatient = threading.Event()
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """In every thread, a failing storage raises its own error at once. For when a person is waiting."""
+    _impatient.set()
+    try:
+        yield
+    finally:
+        _impatient.clear()
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,8 @@ class Place:
             except ABSENT:
                 raise
             except OSError as error:
+                if _impatient.is_set():
+                    raise
                 if time.monotonic() > deadline:
                     raise StorageUnavailable(
                         f"{self} kept failing for {patience:g} s: {error}. Nothing was taken for damaged. "
