@@ -147,6 +147,24 @@ def test_what_cannot_be_saved_is_refused_after_the_first_step():
     assert type("Spared", (Lazy,), {"not_saved": ("batches",)})().train()["training_iteration"] == 1
 
 
+def test_a_step_that_changes_the_config_is_refused(caplog):
+    class Decays(Walk):
+        def setup(self, config):
+            super().setup(config)
+            self.config = {**config, "rate": 1.0, "unset": np.nan}
+
+        def step(self):
+            self.config["rate"] *= 0.9**self.iteration
+            return super().step()
+
+    (trainable := Decays()).train()
+    with pytest.raises(UnsavableState, match="config had 'rate' changed after setup.* attribute of its own"):
+        trainable.train()
+    means(type("Accepts", (Decays,), {"not_saved": ("config",)})(), 3)
+    means(type("SavesIt", (Decays,), {"save_checkpoint": lambda self, folder: self.config})(), 3)
+    assert caplog.text.count("config had 'rate' changed") == 1
+
+
 def test_a_full_disk_says_so_and_leaves_the_earlier_checkpoint(in_trial, monkeypatch):
     straight, walk = means(in_trial(name="b", seed=1), 2), in_trial(seed=1)
     walk.train()
@@ -242,6 +260,7 @@ def test_a_checkpoint_from_before_the_package_goes_to_load_checkpoint(in_trial, 
 
     (before := in_trial(Before)).train()
     pointer = before.save()
+    pointer.checkpoint.set_metadata({"experiment_id": "a tracker's"})
     with pytest.raises(CheckpointDamaged, match="has no load_checkpoint"):
         in_trial().restore(pointer)
     with caplog.at_level(logging.WARNING):

@@ -14,7 +14,7 @@ from tune_resume.adapters.keeper import Keeper, Progress
 from tune_resume.adapters.seeds import choose_seed
 from tune_resume.checkpoint.manifest import Manifest
 from tune_resume.errors import CannotResume, UnsavableState
-from tune_resume.state.generators import seed_everything
+from tune_resume.state.generators import end_step, seed_everything
 from tune_resume.state.kinds import can_be_filled
 from tune_resume.state.live import LiveState
 from tune_resume.storage.layout import OWN, POOL, RAY_METADATA
@@ -148,6 +148,7 @@ class Loop:
 
     def _end_step(self) -> None:
         keeper, subject, iteration = self._keeper, self._subject, self.iteration + 1
+        end_step()
         result = None if self._metrics is None else self._result(iteration)
         self._progress = Progress(iteration, {}, result)
         if not self._checked:

@@ -16,9 +16,10 @@ from tune_resume.adapters.keeper import Keeper, Progress
 from tune_resume.adapters.seeds import choose_seed
 from tune_resume.checkpoint.manifest import Manifest
 from tune_resume.errors import SaveFailed
-from tune_resume.state.generators import seed_everything
+from tune_resume.state.generators import end_step, seed_everything
 from tune_resume.state.live import LiveState
 from tune_resume.storage.place import Place
+from tune_resume.storage.sealed import plain
 
 _RENAMED = {"_setup": "setup", "_train": "step", "_save": "save_checkpoint", "_restore": "load_checkpoint"}
 
@@ -75,7 +76,8 @@ class ResumableTrainable(tune.Trainable):
         # Before the step, not after: by now Ray has had its chance to ask for a save of its own.
         keeper.save_if_due(internals.progress_of(self), self.save_every_s)
         result = keeper.stamp(super().train())
-        trial.check_once()
+        end_step()
+        trial.check()
         return result
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:
@@ -162,7 +164,11 @@ class _Trial:
         elif self.keeper.skipped_start or self.seed != self._own_seed:
             self.set_up_again(self._own_seed)
 
-    def check_once(self) -> None:
+    def check(self) -> None:
+        now, then = plain(self._trainable.config), self._config_at_setup
+        if changed := [key for key in now.keys() | then.keys() if repr(now.get(key)) != repr(then.get(key))]:
+            why = f"had {min(changed)!r} changed after setup, and Ray's config is not saved"
+            self.state.refuse({"config": f"{why}. Keep that value in an attribute of its own"})
         if not self._checked:
             self.state.check(self.roots())
             self._checked = True
@@ -203,6 +209,7 @@ class _Trial:
         self.seed, self.state = seed, LiveState(trainable.not_saved, strict, self.actors, trainable)
         seed_everything(seed)
         trainable.setup(copy.deepcopy(self.config))
+        self._config_at_setup = plain(trainable.config)
         self._made_by_setup = self.roots().keys() - before
         # `setup` may have set these on the instance.
         self.allow_missing = trainable.allow_missing

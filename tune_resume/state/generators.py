@@ -75,6 +75,13 @@ def read_generators() -> dict[str, Any]:
     return state
 
 
+def end_step() -> None:
+    """cuDNN's RNN dropout has a hidden generator, which is seeded anew whenever CUDA's is set. A save or a
+    restore does that, so every step does, or the numbers would depend on when the saves fall."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
+
+
 def write_generators(state: dict[str, Any]) -> None:
     if "keras" in state:
         import keras

@@ -64,12 +64,12 @@ class LiveState:
         return walk.refusals
 
     def check(self, roots: dict[str, Any]) -> None:
-        self._refuse(self.refusals(roots))
+        self.refuse(self.refusals(roots))
 
     def capture(self, roots: dict[str, Any], detached: bool = False) -> Capture:
         """Unless `detached`, the arrays are the live ones, so write them before training goes on."""
         capture, refusals = self.capture_what_can_be(roots)
-        self._refuse(refusals)
+        self.refuse(refusals)
         if detached:
             self._staging.detach(capture.arrays)
         return capture
@@ -167,8 +167,12 @@ class LiveState:
         assert self._remote
         return self._remote.call(handle, path, method, *arguments)
 
-    def _refuse(self, refusals: dict[str, str]) -> None:
-        lines = {path: f"{path} {why}, or list {path!r} in not_saved." for path, why in refusals.items()}
+    def refuse(self, refusals: dict[str, str]) -> None:
+        lines = {
+            path: f"{path} {why}, or list {path!r} in not_saved."
+            for path, why in refusals.items()
+            if path not in self._not_saved
+        }
         if self._strict and lines:
             raise UnsavableState("\n".join(lines.values()))
         for path in lines.keys() - self._warned:
