@@ -6,10 +6,13 @@ LOCAL = $(BIN)/python examples/local_ray.py
 TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
 
-.PHONY: test demo lint soak bench compat compat-short install-check docs-check
+.PHONY: test test-extra demo lint soak bench compat compat-short install-check docs-check
 
 test: .venv/dev
 	$(BIN)/pytest -q
+
+test-extra: .venv/dev
+	$(BIN)/pytest -q -m extra
 
 demo: .venv/demo
 	$(LOCAL) $(BIN)/python examples/demo.py
@@ -30,7 +33,7 @@ bench: .venv/bench
 	$(LOCAL) $(BIN)/python -m benchmarks.run_all
 
 # The fault tests on the oldest and the newest Ray, then checkpoints written under each opened under the other.
-FAULT_TESTS = tests/cluster tests/adapters tests/compat tests/frozen
+FAULT_TESTS = -m 'not soak' tests/cluster tests/adapters tests/compat tests/frozen
 compat: .venv-oldest/ready .venv-newest/ready
 	.venv-oldest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
 	.venv-newest/bin/pytest -q $(FAULT_TESTS) $(ONLY)

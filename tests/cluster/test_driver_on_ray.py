@@ -22,7 +22,9 @@ def journal_of(study):
     return Path(study.experiment.path, "tune_resume/journal/000000000.jsonl")
 
 
-@pytest.mark.parametrize("tuner", [False, True], ids=["tune.run", "Tuner"])
+@pytest.mark.parametrize(
+    "tuner", [pytest.param(False, marks=pytest.mark.extra), True], ids=["tune.run", "Tuner"]
+)
 def test_killed_early_then_mid_rung_then_with_only_the_winner_left(study, tuner):
     faults = [kill_at(1, 1), kill_at(2, 3), kill_at(0, 7)]
     done = study(faults=faults, every=1, searcher="listed", tuner=tuner, num_to_keep=1 if tuner else None)
@@ -43,12 +45,13 @@ def test_killed_with_two_brackets_open_and_the_folder_moved(study):
     assert done.ending["observations"] == {"1": 9, "3": 8, "9": 3}
 
 
-@pytest.mark.parametrize("trainable", ["Toy", "Plain"])
+@pytest.mark.parametrize("trainable", ["Toy", pytest.param("Plain", marks=pytest.mark.extra)])
 def test_killed_with_capped_concurrency_and_no_checkpoint_frequency(study, trainable):
     done = study(trainable=trainable, faults=[kill_at(0, 6)], max_concurrent_trials=1).run(KILLED).resume()
     done.assert_ends_right(redone=[(0, 4), (0, 5), (0, 6)])
 
 
+@pytest.mark.extra
 def test_killed_while_ray_deletes_a_plain_trainables_only_other_checkpoint(study):
     done = study(trainable="Plain", every=1, num_to_keep=1, dies_deleting="checkpoint_000005").run(KILLED)
     done.resume(dies_deleting=None).assert_ends_right(redone=[])
@@ -60,6 +63,7 @@ def test_a_function_with_loop(study):
     done.assert_ends_right(at_most_redone=IN_FLIGHT)
 
 
+@pytest.mark.extra
 def test_under_a_stock_scheduler_a_trial_finds_checkpoints_that_ray_has_forgotten(study):
     # The pause lets Ray take one snapshot, long before the kill.
     faults = [{"q": 0, "iteration": 1, "sleep": 1}, kill_at(0, 7)]
@@ -90,6 +94,7 @@ def test_fail_fast_on_a_passing_error(study, how):
     done.assert_searcher_heard_all_once()
 
 
+@pytest.mark.extra
 def test_a_failed_trial_can_be_restarted_under_tune_bohb_after_its_rung_closed(study):
     faults = [{"q": 0, "iteration": 3, "raises": True}]
     done = study(faults=faults, max_failures=0, searcher="bohb").run()
@@ -143,6 +148,7 @@ def test_repair_brings_back_a_missing_snapshot_and_tuner_and_sets_a_damaged_chec
     done.resume().assert_ends_right(redone=[(0, 6), (0, 7)])
 
 
+@pytest.mark.extra
 def test_a_damaged_searcher_memory_and_torn_logs(study):
     # The pause lets Ray's own snapshot catch up, since it is all that will be left.
     faults = [{"q": 0, "iteration": 5, "sleep": 1}, kill_at(0, 7)]
@@ -171,6 +177,7 @@ def test_sigterm_saves_the_step_in_flight_and_keeps_the_users_handler(study):
     done.resume(resume="AUTO").assert_ends_right(redone=[])
 
 
+@pytest.mark.extra
 def test_sigint(study):
     done = study(faults=[{"q": 2, "iteration": 3, "driver": "SIGINT", "sleep": 1}], every=1).run()
     assert done.trials[0]["iteration"] < 9
@@ -196,6 +203,7 @@ def test_a_finished_search_is_extended(study):
     done.assert_searcher_heard_all_once(FOURTEEN_END_AT)
 
 
+@pytest.mark.extra
 def test_a_finished_search_without_a_searcher_is_extended(study):
     done = study(qs=NINE[:2]).run().resume(num_samples=2)
     assert sorted(trial["q"] for trial in done.ending["trials"]) == [0, 0, 1, 1]

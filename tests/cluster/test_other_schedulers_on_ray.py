@@ -10,7 +10,10 @@ KILLED = -signal.SIGKILL
 
 @pytest.mark.parametrize(
     ("scheduler", "end_at"),
-    [("asha", {0: 9, 1: 1, 2: 1, 3: 1}), ("median", {0: 9, 1: 9, 2: 2, 3: 2})],
+    [
+        ("asha", {0: 9, 1: 1, 2: 1, 3: 1}),
+        pytest.param("median", {0: 9, 1: 9, 2: 2, 3: 2}, marks=pytest.mark.extra),
+    ],
 )
 def test_the_scheduler_remembers_the_trials_before_a_restart(study, scheduler, end_at):
     # One at a time, so that the outcome is fixed. With no memory, the trial after the kill would run to 9.
@@ -70,6 +73,7 @@ def test_under_pbt_a_trial_that_is_exploited_while_it_saves_trains_on(study):
     assert done.audit()[0] == 0
 
 
+@pytest.mark.extra
 def test_kills_in_the_last_save_neither_undo_a_stop_nor_lose_the_checkpoint(study):
     faults = [
         {"on": "save", "q": 0, "iteration": 3, "driver": "SIGKILL"},

@@ -110,6 +110,7 @@ def test_a_plain_trainable_that_skipped_its_checkpoint_is_sent_back_to_it(study)
     assert "it is sent back to checkpoint_000006" in done.log
 
 
+@pytest.mark.extra
 def test_a_refused_reset_does_not_hold_up_the_bracket(study):
     done = study(trainable="WithoutReset", max_concurrent_trials=1).run()
     done.assert_ends_right({**NINE_END_AT, 8: 0}, failed=[8])
@@ -128,7 +129,7 @@ def test_on_restart_raise(study):
     assert "TrialRestarted: Trial" in done.log and "went back to iteration 1 after reaching 1" in done.log
 
 
-@pytest.mark.soak
+@pytest.mark.extra
 def test_a_trial_that_keeps_restarting_is_quarantined_though_retries_are_unlimited(study):
     faults = [{"q": 0, "iteration": 2, "raises": True, "always": True}]
     done = study(faults=faults, max_failures=-1).run().assert_ends_right({**NINE_END_AT, 0: 1, 1: 9})
@@ -140,6 +141,7 @@ def test_a_short_bracket_with_max_t_10(study):
     done.assert_ends_right({**NINE_END_AT, 0: 10, 10: 10, 11: 10, 12: 3}, redone=[])
 
 
+@pytest.mark.extra
 def test_a_searcher_that_runs_dry_closes_the_bracket(study):
     running = study(searcher="listed", qs=[1, 0, 2, 3], num_samples=9, stop=None)
     process = running.start()
@@ -159,6 +161,7 @@ def test_the_users_time_attribute_can_jump_two_rungs_or_be_absent(study):
     assert "without reporting 'loss', so it ranks last" in done.log
 
 
+@pytest.mark.extra
 def test_a_misspelt_metric_still_stops_the_search(study):
     assert "did not include the specified metric" in study(metric="los").run(exit_code=1).log
 
@@ -173,14 +176,14 @@ def test_stop_and_done_end_a_trial_early_and_a_death_in_that_last_save_loses_not
     assert [Path(done.trials[q]["checkpoint"], "note").read_text() for q in (0, 1)] == ["2", "7"]
 
 
-@pytest.mark.soak
+@pytest.mark.extra
 def test_a_finalist_that_trains_past_max_t_ends_at_stop_though_it_dies_in_its_last_save(study):
     faults = [{"on": "save", "q": 0, "iteration": 11, "die": True}]
     done = study(trainable="ToyWithFiles", faults=faults, scheduler_arguments={"stop_last_trials": False})
     done.run(stop={"training_iteration": 11}).assert_ends_right({**NINE_END_AT, 0: 11})
 
 
-@pytest.mark.parametrize("trainable", ["Toy", "Plain"])
+@pytest.mark.parametrize("trainable", ["Toy", pytest.param("Plain", marks=pytest.mark.extra)])
 def test_with_only_the_score_stored_beside_checkpoints(study, trainable):
     environment = {"TUNE_ONLY_STORE_CHECKPOINT_SCORE_ATTRIBUTE": "1"}
     done = study(trainable=trainable, environment=environment, searcher="bohb", max_concurrent_trials=1).run()
@@ -196,6 +199,7 @@ def test_a_function_with_loop_redoes_nothing_at_a_pause_and_survives_damage(stud
     done.assert_ends_right(redone=[(0, 5), (0, 6), (1, 1)])
 
 
+@pytest.mark.extra
 def test_a_loop_that_breaks_still_reports_and_one_that_raises_after_its_last_report_is_heard(study):
     faults = [{"on": "reported", "q": 0, "iteration": 9, "raises": True}]
     done = study(trainable="breaks_at_3", max_concurrent_trials=1, faults=faults).run()

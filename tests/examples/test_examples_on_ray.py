@@ -146,7 +146,7 @@ def test_training_exits_quietly_and_playing_needs_no_ray(tmp_path):
     assert float(played) == pytest.approx(float(move), abs=1e-6) and imported_ray == "False"
 
 
-@pytest.mark.parametrize("name", [pytest.param("ActorCritic", marks=pytest.mark.soak), "WithOwnFiles"])
+@pytest.mark.parametrize("name", [pytest.param("ActorCritic", marks=pytest.mark.extra), "WithOwnFiles"])
 def test_keras_actor_and_critics_under_bohb(tmp_path, name):
     from examples.failures import actor_and_critics
 
