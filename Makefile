@@ -37,7 +37,7 @@ FAULT_TESTS = -m 'not soak' tests/cluster tests/adapters tests/compat tests/froz
 compat: .venv-oldest/ready .venv-newest/ready
 	.venv-oldest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
 	.venv-newest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
-	$(LOCAL) .venv-oldest/bin/python -m tests.compat.exchange .venv-newest/bin/python
+	.venv-oldest/bin/python examples/local_ray.py .venv-oldest/bin/python -m tests.compat.exchange .venv-newest/bin/python
 
 compat-short:
 	$(MAKE) compat ONLY="-k 'not on_ray or being_reused or killed_early or with_loop or pbt'"
