@@ -33,7 +33,7 @@ bench: .venv/bench
 	$(LOCAL) $(BIN)/python -m benchmarks.run_all
 
 # The fault tests on the oldest and the newest Ray, then checkpoints written under each opened under the other.
-FAULT_TESTS = -m 'not soak' tests/cluster tests/adapters tests/compat tests/frozen
+FAULT_TESTS = -m 'not soak' tests/cluster tests/trial tests/compat tests/frozen
 compat: .venv-oldest/ready .venv-newest/ready
 	.venv-oldest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
 	.venv-newest/bin/pytest -q $(FAULT_TESTS) $(ONLY)

@@ -18,8 +18,8 @@ from ray import tune
 from ray.tune.schedulers import HyperBandForBOHB
 from ray.tune.search.bohb import TuneBOHB
 
-from tune_resume.search.halving import Halving, Settings
-from tune_resume.search.ledger import Action
+from tune_resume.search.hyperband.state import HyperBandState, Settings
+from tune_resume.search.state import Action
 
 SPACE = {f"c{i}": tune.choice([0, 1]) for i in range(8)} | {f"x{i}": tune.uniform(0, 1) for i in range(8)}
 MAX_T, SAMPLES_A_STEP, WORKERS = 81, 9, 4
@@ -60,7 +60,9 @@ class Safe(Search):
 
     def __init__(self, seed):
         super().__init__(seed)
-        self.halving = Halving(Settings("SafeBOHB", "training_iteration", "loss", "min", MAX_T, 3, True))
+        self.halving = HyperBandState(
+            Settings("SafeBOHB", "training_iteration", "loss", "min", MAX_T, 3, True)
+        )
         self.paused, self.queue = [], []
 
     def _fill_queue(self):

@@ -15,8 +15,8 @@ import ray
 from ray import tune
 
 from tune_resume import SafeBOHB
-from tune_resume.adapters import scheduler
-from tune_resume.adapters.run import Run
+from tune_resume.tune.driver import scheduler
+from tune_resume.tune.driver.run import Run
 
 ENTRY_POINTS = ("admit", "on_start", "on_result", "on_logged", "on_checkpoint", "on_step_end", "choose")
 seconds, calls = Counter(), Counter()

@@ -17,23 +17,23 @@ from tune_resume.errors import (
 )
 
 if TYPE_CHECKING:
-    from tune_resume.adapters.check import check_resume
-    from tune_resume.adapters.hyperband import SafeBOHB, SafeHyperBand
-    from tune_resume.adapters.loop import Loop
-    from tune_resume.adapters.trainable import ResumableTrainable
-    from tune_resume.adapters.wrapper import SafeScheduler
     from tune_resume.state.load import load
+    from tune_resume.testing.check_resume import check_resume
+    from tune_resume.trial.loop import Loop
+    from tune_resume.tune.driver.hyperband import SafeBOHB, SafeHyperBand
+    from tune_resume.tune.driver.wrapper import SafeScheduler
+    from tune_resume.tune.worker.trainable import ResumableTrainable
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import tune_resume` pays for neither Ray nor torch.
 _HOMES = {
-    "Loop": "adapters.loop",
-    "ResumableTrainable": "adapters.trainable",
-    "SafeBOHB": "adapters.hyperband",
-    "SafeHyperBand": "adapters.hyperband",
-    "SafeScheduler": "adapters.wrapper",
-    "check_resume": "adapters.check",
+    "Loop": "trial.loop",
+    "ResumableTrainable": "tune.worker.trainable",
+    "SafeBOHB": "tune.driver.hyperband",
+    "SafeHyperBand": "tune.driver.hyperband",
+    "SafeScheduler": "tune.driver.wrapper",
+    "check_resume": "testing.check_resume",
     "load": "state.load",
 }
 

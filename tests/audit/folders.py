@@ -9,17 +9,17 @@ from pathlib import Path
 
 import xxhash
 
-from tune_resume.checkpoint.history import claim, next_checkpoint
+from tune_resume.checkpoint.history import ensure_identity, next_checkpoint
 from tune_resume.checkpoint.manifest import Manifest
 from tune_resume.checkpoint.writer import CheckpointWriter, measure
 from tune_resume.cli import main
-from tune_resume.search.halving import Halving, Settings
+from tune_resume.experiment.driver_files import keep
+from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal import Journal
-from tune_resume.search.ledger import Action
-from tune_resume.storage.driver_files import keep
-from tune_resume.storage.layout import POOL, SEARCHER_MEMORY
-from tune_resume.storage.place import Place
-from tune_resume.storage.sealed import seal
+from tune_resume.search.state import Action
+from tune_resume.storage.layout import POOL, SEARCHER_STATE
+from tune_resume.storage.path import StoragePath
+from tune_resume.storage.records import encode_record
 
 SAMPLES = Path(__file__).parent / "samples"
 STAMP = "2026-01-02_03-04-05"
@@ -102,7 +102,7 @@ def snapshot(statuses, iterations=None):
 
 def save(trial, trial_id, iteration, reason="asked", pool=None):
     """A checkpoint with weights of its own, and with data that `setup` built if there is a pool."""
-    identity, target = claim(trial, trial_id), next_checkpoint(trial)
+    identity, target = ensure_identity(trial, trial_id), next_checkpoint(trial)
     with CheckpointWriter(target, pool) as writer:
         writer.write("weights", lambda: [f"{trial_id} at {iteration}. ".encode() * 20])
         if pool:
@@ -116,10 +116,12 @@ class Study:
     """SafeBOHB's folder, without Ray. By default of nine trials: 0000000a wins, and ...b and ...c reach 3."""
 
     def __init__(self, address, count=9, max_t=9, steps=None, checkpoints=True):
-        self.place, self.rows, self._checkpoints = Place.at(address), {}, checkpoints
+        self.place, self.rows, self._checkpoints = StoragePath.at(address), {}, checkpoints
         settings = Settings("SafeBOHB", "training_iteration", "loss", "min", max_t, 3, True)
         self.journal, self.clock = Journal(self.place, []), 1_800_000_000
-        self.search = Halving(settings, write=lambda fact: self.journal.add({**fact, "at": self.clock}))
+        self.search = HyperBandState(
+            settings, write=lambda fact: self.journal.add({**fact, "at": self.clock})
+        )
         self.search.record("started", settings=asdict(settings))
         for number in range(count):
             trial = f"{number + 10:08x}"
@@ -132,7 +134,7 @@ class Study:
     def _train(self, steps):
         while running := [trial for trial in reversed(self.rows) if self.search.action(trial) is Action.RUN]:
             for trial in running:
-                since_restore, scores = 0, self.search.seats[trial].scores
+                since_restore, scores = 0, self.search.entries[trial].scores
                 rungs_reached = len(scores)
                 while len(scores) == rungs_reached:
                     if steps is not None and sum(map(len, self.rows.values())) >= steps:
@@ -144,7 +146,7 @@ class Study:
     def _end_those_that_should_stop(self):
         for trial in sorted(self.search.unfinished):
             if self.search.action(trial) is Action.STOP:
-                self.search.end(trial, "stopped" if self.search.seats[trial].dropped else "finished")
+                self.search.end(trial, "stopped" if self.search.entries[trial].dropped else "finished")
 
     def _step(self, trial, since_restore):
         iteration, self.clock = len(self.rows[trial]) + 1, self.clock + 1
@@ -180,6 +182,6 @@ class Study:
         keep(self.place, files)
         for name, data in files.items():
             (self.place / name).write(data)
-        (self.place / SEARCHER_MEMORY).write(
-            seal({"hash": xxhash.xxh3_128_hexdigest(PICKLE)}, 1) + b"\n" + PICKLE
+        (self.place / SEARCHER_STATE).write(
+            encode_record({"hash": xxhash.xxh3_128_hexdigest(PICKLE)}, 1) + b"\n" + PICKLE
         )

@@ -29,10 +29,10 @@ from tests.audit.folders import (
     snapshot,
 )
 from tune_resume.audit.causes import SEVERITIES, Cause
-from tune_resume.storage import place
-from tune_resume.storage.lease import Lease
-from tune_resume.storage.place import Place
-from tune_resume.storage.sealed import seal
+from tune_resume.experiment.lease import Lease
+from tune_resume.storage import path as place
+from tune_resume.storage.path import StoragePath
+from tune_resume.storage.records import encode_record
 
 NEWEST = f"Train_{WINNER}/checkpoint_000002"
 MANIFEST = f"{NEWEST}/tune_resume/manifest.json"
@@ -77,7 +77,11 @@ def test_losers_need_no_checkpoint(tmp_path):
         (lambda f: shutil.rmtree(f / NEWEST), "checkpoint-missing", "the newest left is checkpoint_000001"),
         (replace_with_a_rivals, "checkpoint-foreign", f"was saved by trial {SECOND}"),
         (lose_identity_too, "checkpoint-foreign", f"was saved by trial {SECOND}"),
-        (lambda f: (f / MANIFEST).write_bytes(seal({}, 2)), "format-unsupported", "format version 2"),
+        (
+            lambda f: (f / MANIFEST).write_bytes(encode_record({}, 2)),
+            "format-unsupported",
+            "format version 2",
+        ),
     ],
 )
 def test_a_bad_checkpoint_is_named_and_the_one_before_offered(finished, plant, code, said):
@@ -142,7 +146,7 @@ def test_a_killed_driver_strands_trials_and_a_live_one_does_not(interrupted):
     assert found(audit(interrupted)) == {("trial-stranded", WINNER)}
     cut(interrupted / SNAPSHOT)
     cut(interrupted / f"Train_{WINNER}/result.json", 0.95)
-    with Lease(Place.at(interrupted)):
+    with Lease(StoragePath.at(interrupted)):
         report = audit(interrupted)
     assert (found(report), found(report, "info")) == (set(), {("run-in-progress", None)})
 
@@ -295,7 +299,7 @@ def test_the_journal_shows_what_the_folders_lack_when_the_snapshot_is_stale(fini
 def test_a_checkpoint_from_before_the_package_is_not_damaged(tmp_path):
     (plain_trial(tmp_path, 1) / "checkpoint_000000").mkdir()
     (tmp_path / "checkpoint_000000/model").write_text("weights")
-    save(Place.at(tmp_path), "t", 1)
+    save(StoragePath.at(tmp_path), "t", 1)
     assert audit(tmp_path)["findings"] == []
     (tmp_path / "checkpoint_000000/model").write_text("")
     assert found(audit(tmp_path)) == {("checkpoint-damaged", "t")}

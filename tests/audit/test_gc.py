@@ -24,7 +24,7 @@ from tests.audit.folders import (
 )
 from tune_resume.audit import gc
 from tune_resume.storage.layout import MANIFEST
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 
 def left(folder):
@@ -81,7 +81,7 @@ def test_an_old_checkpoint_goes_only_if_a_newer_one_verifies(finished):
 def test_what_a_resume_needs_stays(tmp_path):
     Study(tmp_path, steps=13)  # 0000000a has yet to go from 1 to 3, where the other two wait
     for iteration in (4, 5):
-        save(Place.at(tmp_path / f"Train_{SECOND}"), SECOND, iteration, "automatic")
+        save(StoragePath.at(tmp_path / f"Train_{SECOND}"), SECOND, iteration, "automatic")
     run("gc", tmp_path, "--apply", "--keep-best", 0)
     assert {trial: left(tmp_path)[trial] for trial in (WINNER, SECOND)} == {WINNER: [0], SECOND: [1, 3]}
 
@@ -107,7 +107,7 @@ def test_the_only_weights_of_a_failed_save_stay(tmp_path):
 def test_an_unfinished_search_that_may_be_pbt_keeps_all(tmp_path):
     for trial in "ab":
         for iteration in (1, 2):
-            save(Place.at(plain_trial(tmp_path / f"Train_{trial}", 1, 2)), trial, iteration)
+            save(StoragePath.at(plain_trial(tmp_path / f"Train_{trial}", 1, 2)), trial, iteration)
     for status, expected in (("PAUSED", [0, 1]), ("TERMINATED", [1])):
         (tmp_path / SNAPSHOT).write_bytes(snapshot({"a": "TERMINATED", "b": status}))
         run("gc", tmp_path, "--apply", "--keep-best", 0)
@@ -115,7 +115,7 @@ def test_an_unfinished_search_that_may_be_pbt_keeps_all(tmp_path):
 
 
 def test_a_plain_scripts_save_is_left_alone_while_it_is_fresh(tmp_path):
-    save(Place.at(tmp_path), "script", 1)
+    save(StoragePath.at(tmp_path), "script", 1)
     (writing := tmp_path / ".writing-1").mkdir()
     run("gc", tmp_path, "--apply")
     assert writing.exists()
@@ -185,14 +185,14 @@ def test_copies_that_the_user_keeps_in_the_folder_stay_and_displace_nothing(fini
 @pytest.fixture
 def as_object_store(monkeypatch):
     """There the manifest is the commit point: it is written last and deleted first."""
-    monkeypatch.setattr(Place, "is_local", False)
+    monkeypatch.setattr(StoragePath, "is_local", False)
     monkeypatch.setattr(gc, "GRACE_S", -1)
 
 
 def test_a_last_checkpoint_that_lost_its_manifest_is_no_leftover(tmp_path, as_object_store):
     trial = plain_trial(tmp_path / "Train_a", {"i": 1, "checkpoint_dir_name": "checkpoint_000000"})
     for iteration in (1, 2):
-        (save(Place.at(trial), "a", iteration) / MANIFEST).remove()
+        (save(StoragePath.at(trial), "a", iteration) / MANIFEST).remove()
     run("gc", tmp_path, "--apply")
     assert left(tmp_path) == {"a": [0]}
 

@@ -23,7 +23,7 @@ from tests.audit.folders import (
 )
 from tune_resume import __version__
 from tune_resume.audit import files
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 BY_LOSS = ("--metric", "loss", "--mode", "min")
 TABLE = "loss,done,training_iteration,trial_id\n1.5,False,1,ab\n0.5,False,2,ab\n0.25,True,3,ab\n"
@@ -262,7 +262,7 @@ def test_a_bad_address_for_the_page_exits_2(finished):
 
 def test_a_finding_says_where_it_is_when_the_id_does_not(finished, tmp_path):
     for name in ("a", "b"):
-        script = save(Place.at(tmp_path / "scripts" / name), "default", 1)
+        script = save(StoragePath.at(tmp_path / "scripts" / name), "default", 1)
     (script / "weights").remove()
     cut(finished / f"Train_{WINNER}/checkpoint_000000/weights")
     assert "\n  b/checkpoint_000000: " in run("audit", tmp_path / "scripts").out

@@ -4,7 +4,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from tests.audit.folders import SECOND, SNAPSHOT, WINNER, Study, audit, found, run
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def bucket(monkeypatch):
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
     options = f"scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
-    root = Place.at(f"s3://audited?{options}&allow_bucket_creation=true")
+    root = StoragePath.at(f"s3://audited?{options}&allow_bucket_creation=true")
     root.fs.create_dir(root.path)
     yield lambda name: f"s3://audited/{name}?{options}"
     server.stop()

@@ -20,8 +20,8 @@ from tests.audit.folders import (
     sample,
     snapshot,
 )
-from tune_resume.storage.lease import Lease
-from tune_resume.storage.place import Place
+from tune_resume.experiment.lease import Lease
+from tune_resume.storage.path import StoragePath
 
 NEWEST = f"Train_{WINNER}/checkpoint_000001"
 DRIVER_FILES = (SNAPSHOT, SEARCHER, "tuner.pkl")
@@ -128,7 +128,7 @@ def test_a_repair_killed_at_any_point_is_finished_by_the_next(interrupted, tmp_p
 @pytest.mark.parametrize("part", ["", f"Train_{WINNER}"])
 def test_nothing_is_touched_under_a_live_driver(interrupted, command, part):
     flip(interrupted / NEWEST / "weights")
-    with Lease(Place.at(interrupted)):
+    with Lease(StoragePath.at(interrupted)):
         before = contents(interrupted).keys()
         outcome = run(command, interrupted / part, "--apply")
         assert {

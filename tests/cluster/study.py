@@ -12,7 +12,7 @@ from collections import Counter
 from tests.cluster import driver
 from tests.cluster.trainables import undisturbed
 from tune_resume.search.journal import read_journal
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 # In this order no verdict is certain before the last trial of a rung has reported, so winners pause too.
 NINE = [0, 1, 2, 8, 7, 6, 5, 4, 3]
@@ -22,7 +22,7 @@ FOURTEEN_END_AT = {**NINE_END_AT, 10: 9, 11: 9, 12: 3, 13: 3, 14: 3}
 
 # Importing Ray takes seconds, so drivers are forked from a process that has done it.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.cluster.driver", "tune_resume.adapters.hyperband"])
+PROCESSES.set_forkserver_preload(["tests.cluster.driver", "tune_resume.tune.driver.hyperband"])
 
 
 class Study:
@@ -64,7 +64,7 @@ class Study:
 
     @property
     def experiment(self):
-        return Place.at(self.plan["experiment"] + self.plan.get("storage_query", ""))
+        return StoragePath.at(self.plan["experiment"] + self.plan.get("storage_query", ""))
 
     @property
     def log(self):
@@ -129,7 +129,7 @@ class Study:
                 "scheduler", "Safe"
             ):
                 metadata = json.loads(
-                    Place(self.experiment.fs, trial["checkpoint"] + "/.metadata.json").read()
+                    StoragePath(self.experiment.fs, trial["checkpoint"] + "/.metadata.json").read()
                 )
                 assert metadata["training_iteration"] == last, "a finalist lacks its last checkpoint"
 

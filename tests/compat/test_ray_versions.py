@@ -7,7 +7,7 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
 from tune_resume import SafeBOHB, UnsupportedVersion
-from tune_resume.adapters import internals
+from tune_resume.tune.private import internals
 
 
 @pytest.fixture

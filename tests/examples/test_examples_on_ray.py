@@ -16,10 +16,10 @@ from ray import tune
 
 from examples.failures import lost_replay_buffer
 from tune_resume import ResumableTrainable, SafeBOHB, SafeHyperBand, SaveFailed, StateMismatch, UnsavableState
-from tune_resume.checkpoint.contents import list_contents
 from tune_resume.checkpoint.history import checkpoints
 from tune_resume.checkpoint.manifest import read_manifest
-from tune_resume.storage.place import Place
+from tune_resume.state.format.listing import list_contents
+from tune_resume.storage.path import StoragePath
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -92,7 +92,7 @@ def test_state_in_other_actors_survives_a_crash(tmp_path):
     assert rows == [(step, right[step]) for step in (*range(1, 6), *range(saved + 1, 9))]
     kept = sorted(Path(trial.path).glob("checkpoint_*"))
     assert len(kept) == 2 and {"learner.square", "buffer.transitions"} <= set(
-        list_contents(Place.at(kept[-1]))
+        list_contents(StoragePath.at(kept[-1]))
     )
 
 

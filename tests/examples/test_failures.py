@@ -8,7 +8,7 @@ import torch
 from examples.failures import key_not_found, self_play
 from tune_resume import CheckpointDamaged, Loop, StateMismatch, check_resume
 from tune_resume.checkpoint.manifest import read_manifest
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 
 def test_changed_code_is_one_error_and_is_told_from_damage(tmp_path, capsys):
@@ -47,7 +47,7 @@ def test_a_new_run_starts_from_an_old_policy(tmp_path):
     assert first["training_iteration"] == 1 and first["experiment_id"] != last["experiment_id"]
     new.save(str(tmp_path / "new"))
     expected = new.train()["rating"]
-    origin = read_manifest(Place.at(tmp_path / "new")).origin
+    origin = read_manifest(StoragePath.at(tmp_path / "new")).origin
     assert (origin["how"], origin["path"]) == ("initialize_from", str(tmp_path / "old"))
     resumed = self_play.SelfPlay({"start": str(tmp_path / "old")})
     resumed.restore(str(tmp_path / "new"))

@@ -13,12 +13,12 @@ import ray
 from tests.frozen.study import Walk
 from tune_resume import UnsupportedVersion, load
 from tune_resume.checkpoint.manifest import read_manifest
-from tune_resume.search.halving import Halving, Settings
+from tune_resume.experiment.driver_files import kept
+from tune_resume.experiment.state_files import read_state_file
+from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal import read_journal
-from tune_resume.storage.driver_files import kept
-from tune_resume.storage.memory import read_memory
-from tune_resume.storage.place import Place
-from tune_resume.storage.sealed import seal
+from tune_resume.storage.path import StoragePath
+from tune_resume.storage.records import encode_record
 
 FROZEN = Path(__file__).parent / "format_1"
 
@@ -40,17 +40,19 @@ def test_it_audits():
 
 
 def test_its_journal_and_driver_files_open():
-    facts = read_journal(Place.at(FROZEN)).facts
-    halving = Halving(Settings(**facts[0]["settings"]), facts)
+    facts = read_journal(StoragePath.at(FROZEN)).facts
+    halving = HyperBandState(Settings(**facts[0]["settings"]), facts)
     assert [halving.action(trial).value for trial in halving.trials] == ["wait", "wait", "stop", "run"]
-    assert kept(Place.at(FROZEN)) and read_memory(Place.at(FROZEN / "tune_resume/searcher.memory"))
+    assert kept(StoragePath.at(FROZEN)) and read_state_file(
+        StoragePath.at(FROZEN / "tune_resume/searcher.memory")
+    )
 
 
 def test_every_checkpoint_loads_and_goes_on_exactly():
     checkpoints = sorted(FROZEN.glob("*/checkpoint_*"))
     assert len(checkpoints) == 3
     for checkpoint in checkpoints:
-        manifest = read_manifest(Place.at(checkpoint))
+        manifest = read_manifest(StoragePath.at(checkpoint))
         straight, resumed = Walk(dict(manifest.config)), Walk(dict(manifest.config))
         for _ in range(manifest.training_iteration):
             straight.train()
@@ -62,7 +64,7 @@ def test_every_checkpoint_loads_and_goes_on_exactly():
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     checkpoint = shutil.copytree(next(FROZEN.glob("*/checkpoint_*")), tmp_path / "checkpoint")
-    (checkpoint / "tune_resume/manifest.json").write_bytes(seal({}, 2))
+    (checkpoint / "tune_resume/manifest.json").write_bytes(encode_record({}, 2))
     with pytest.raises(UnsupportedVersion, match="format version 2"):
         load(checkpoint, position=np.zeros(4))
 

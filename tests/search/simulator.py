@@ -4,10 +4,10 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from tune_resume.search.guard import MAX_SETBACKS, Guard, Sighting
-from tune_resume.search.halving import Halving, Settings, as_number
-from tune_resume.search.ledger import Action
-from tune_resume.search.plan import plan
+from tune_resume.search.hyperband.shapes import plan
+from tune_resume.search.hyperband.state import HyperBandState, Settings, as_number
+from tune_resume.search.restarts import MAX_SETBACKS, Guard, Sighting
+from tune_resume.search.state import Action
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Simulation:
 
     def _start_driver(self):
         self.running = {}  # name -> the iteration of the state in its worker
-        self.ledger = Halving(self.settings, list(self.facts), self.facts.append)
+        self.ledger = HyperBandState(self.settings, list(self.facts), self.facts.append)
         self.guard = Guard(self.ledger, "restore")
         for trial in self.trials[: self.made]:
             if trial.name not in self.ledger.trials:
@@ -119,7 +119,7 @@ class Simulation:
         for trial in idle:
             action = ledger.action(trial.name)
             if action is Action.STOP:
-                ledger.end(trial.name, "stopped" if ledger.seats[trial.name].dropped else "finished")
+                ledger.end(trial.name, "stopped" if ledger.entries[trial.name].dropped else "finished")
             elif action is Action.RUN and len(self.running) < self.workers:
                 if trial.checkpoints and self._fault(trial):
                     trial.checkpoints.pop()
@@ -153,7 +153,7 @@ class Simulation:
         ranked = [(fact["trial"], fact["rung"]) for fact in self.facts if fact["kind"] == "result"]
         assert len(ranked) == len(set(ranked)) and len(verdicts) == len(promotions)
         for trial in self.trials:
-            seat, outcome = self.ledger.seats[trial.name], self.ledger.trials[trial.name].outcome
+            seat, outcome = self.ledger.entries[trial.name], self.ledger.trials[trial.name].outcome
             last = math.ceil(seat.bracket.shape.times[seat.rung] / self.per_step)
             if trial.fails_at is not None and trial.fails_at <= last:
                 assert outcome == "failed"

@@ -1,10 +1,10 @@
 import pytest
 from ray.tune.schedulers import HyperBandForBOHB
 
-from tune_resume.search.guard import MAX_SETBACKS, Guard, Sighting
-from tune_resume.search.halving import Halving, Settings
-from tune_resume.search.ledger import Action, Ledger
-from tune_resume.search.plan import plan
+from tune_resume.search.hyperband.shapes import plan
+from tune_resume.search.hyperband.state import HyperBandState, Settings
+from tune_resume.search.restarts import MAX_SETBACKS, Guard, Sighting
+from tune_resume.search.state import Action, SearchState
 
 
 def test_brackets_have_rays_sizes():
@@ -23,7 +23,7 @@ def test_rungs_rise_to_exactly_max_t_and_start_as_rays_do(factor):
 
 
 def nine():
-    halving = Halving(Settings("SafeBOHB", "training_iteration", "loss", "min", 9, 3, True))
+    halving = HyperBandState(Settings("SafeBOHB", "training_iteration", "loss", "min", 9, 3, True))
     for name in "abcdefghi":
         halving.admit(name, name, name)
     return halving
@@ -52,7 +52,7 @@ def test_a_trial_that_comes_back_late_is_only_an_extra_promotion():
 
 
 def guarded():
-    ledger = Ledger()
+    ledger = SearchState()
     ledger.admit("a", "a", "a")
     return ledger, Guard(ledger, "restore")
 

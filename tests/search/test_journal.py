@@ -3,8 +3,8 @@ from pyarrow import fs
 
 from tune_resume import UnsupportedVersion
 from tune_resume.search.journal import REMOTE_SEGMENT_RECORDS, Journal, read_journal
-from tune_resume.storage.place import Place
-from tune_resume.storage.sealed import seal
+from tune_resume.storage.path import StoragePath
+from tune_resume.storage.records import encode_record
 
 
 def write(experiment, count):
@@ -16,7 +16,7 @@ def write(experiment, count):
 
 @pytest.fixture
 def segment(tmp_path):
-    write(Place.at(tmp_path), 4)
+    write(StoragePath.at(tmp_path), 4)
     return tmp_path / "tune_resume/journal/000000000.jsonl"
 
 
@@ -24,35 +24,35 @@ def test_a_cut_at_any_byte_loses_only_the_tail_and_the_journal_goes_on(tmp_path,
     whole = segment.read_bytes()
     for length in range(0, len(whole), 3):
         segment.write_bytes(whole[:length])
-        write(Place.at(tmp_path), 1)
-        reading, kept = read_journal(Place.at(tmp_path)), whole[: length + 1].count(b"\n")
+        write(StoragePath.at(tmp_path), 1)
+        reading, kept = read_journal(StoragePath.at(tmp_path)), whole[: length + 1].count(b"\n")
         assert [fact["number"] for fact in reading.facts] == [*range(kept), 0]
         assert not (reading.damage or reading.torn_tail)
 
 
 def test_no_flipped_bit_changes_a_fact_unnoticed(tmp_path, segment):
-    whole, facts = segment.read_bytes(), read_journal(Place.at(tmp_path)).facts
+    whole, facts = segment.read_bytes(), read_journal(StoragePath.at(tmp_path)).facts
     for index in range(len(whole)):
         segment.write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
-        reading = read_journal(Place.at(tmp_path))
+        reading = read_journal(StoragePath.at(tmp_path))
         assert reading.facts == facts[: len(reading.facts)]
         assert reading.facts == facts or reading.damage or reading.torn_tail
 
 
 def test_windows_line_ends_change_nothing(tmp_path, segment):
-    before = read_journal(Place.at(tmp_path))
+    before = read_journal(StoragePath.at(tmp_path))
     segment.write_bytes(segment.read_bytes().replace(b"\n", b"\r\r\n"))
-    assert read_journal(Place.at(tmp_path)) == before
+    assert read_journal(StoragePath.at(tmp_path)) == before
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path, segment):
-    segment.write_bytes(seal({"n": 0, "kind": "started"}, 2))
+    segment.write_bytes(encode_record({"n": 0, "kind": "started"}, 2))
     with pytest.raises(UnsupportedVersion, match="format version 2"):
-        read_journal(Place.at(tmp_path))
+        read_journal(StoragePath.at(tmp_path))
 
 
 def test_without_append_it_is_written_in_segments_and_a_lost_one_is_damage(tmp_path):
-    experiment = Place(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "exp")
+    experiment = StoragePath(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "exp")
     folder = tmp_path / "exp/tune_resume/journal"
     write(experiment, REMOTE_SEGMENT_RECORDS + 5)
     write(experiment, REMOTE_SEGMENT_RECORDS)

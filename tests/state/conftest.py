@@ -5,9 +5,9 @@ import pytest
 from tune_resume.checkpoint.manifest import Manifest
 from tune_resume.checkpoint.verify import open_verified
 from tune_resume.checkpoint.writer import CheckpointWriter
-from tune_resume.state.generators import seed_everything
-from tune_resume.state.live import LiveState
-from tune_resume.storage.place import Place
+from tune_resume.state.rng import seed_everything
+from tune_resume.state.tracker import LiveState
+from tune_resume.storage.path import StoragePath
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def trial(tmp_path):
 
         def save(self, capture=None):
             capture = capture or self.capture()
-            place = Place.at(tmp_path / f"checkpoint_{next(numbers):06d}")
-            with CheckpointWriter(place, Place.at(tmp_path / "pool")) as writer:
+            place = StoragePath.at(tmp_path / f"checkpoint_{next(numbers):06d}")
+            with CheckpointWriter(place, StoragePath.at(tmp_path / "pool")) as writer:
                 capture.write(writer)
                 writer.commit(Manifest("e", "t", 1, config=self.config, pickled=capture.pickled))
             return place

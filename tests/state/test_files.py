@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from tune_resume import CheckpointDamaged, UnsavableState
-from tune_resume.checkpoint.contents import list_contents
 from tune_resume.checkpoint.manifest import read_manifest
 from tune_resume.checkpoint.writer import CheckpointWriter, measure
-from tune_resume.state.generators import seed_everything
-from tune_resume.storage.place import Place
+from tune_resume.state.format.listing import list_contents
+from tune_resume.state.rng import seed_everything
+from tune_resume.storage.path import StoragePath
 
 
 def with_inputs():
@@ -50,7 +50,9 @@ def test_only_unchanged_arrays_are_shared_and_each_checkpoint_stands_alone(trial
 
 
 def test_trials_that_write_an_input_at_the_same_time_still_store_it_once(tmp_path):
-    writers = [CheckpointWriter(Place.at(tmp_path / name), Place.at(tmp_path / "pool")) for name in "ab"]
+    writers = [
+        CheckpointWriter(StoragePath.at(tmp_path / name), StoragePath.at(tmp_path / "pool")) for name in "ab"
+    ]
     entry = measure(lambda: [b"input"])
 
     def overtaken():

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from tune_resume.checkpoint.contents import list_contents
 from tune_resume.checkpoint.manifest import read_manifest
-from tune_resume.storage.place import Place
+from tune_resume.state.format.listing import list_contents
+from tune_resume.storage.path import StoragePath
 
 HERE = Path(__file__).parent / "programs"
 PROGRAMS = [
@@ -41,12 +41,14 @@ def test_resumes_exactly(runs, name):
         assert isinstance(outcome, list), outcome
     assert len(set(straight[name])) == 3, "a program whose steps are all alike shows nothing"
     assert resumed[name] == straight[name]
-    one, other = (list_contents(Place.at(top / name / end)) for end in ("straight-6", "resumed-6"))
+    one, other = (list_contents(StoragePath.at(top / name / end)) for end in ("straight-6", "resumed-6"))
     assert [path for path in {**one, **other} if one.get(path) != other.get(path)] == []
 
 
 def test_only_what_has_no_other_form_is_pickled(runs):
-    pickled = {name: read_manifest(Place.at(runs[0] / name / "straight-3")).pickled for name in PROGRAMS}
+    pickled = {
+        name: read_manifest(StoragePath.at(runs[0] / name / "straight-3")).pickled for name in PROGRAMS
+    }
     assert {"day", "share", "position", "late", "forest.estimators_[0].tree_"} <= set(pickled.pop("Pickles"))
     assert pickled.pop("Hooks") == ["model.0.weight:_backward_hooks[0]"]
     assert {name: paths for name, paths in pickled.items() if paths} == {}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tune_resume import StateMismatch, UnsupportedVersion
-from tune_resume.checkpoint.state_files import StateFiles
+from tune_resume.state.format.document import StateFiles
 
 
 def build(optimizer=torch.optim.Adam, extra=(), **layers):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from tune_resume.checkpoint.contents import list_contents
+from tune_resume.state.format.listing import list_contents
 
 Pair = namedtuple("Pair", "left right")
 

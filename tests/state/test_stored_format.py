@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from tune_resume import load
-from tune_resume.checkpoint.contents import list_contents
-from tune_resume.storage.place import Place
+from tune_resume.state.format.listing import list_contents
+from tune_resume.storage.path import StoragePath
 
-FORMAT_1 = Place.at(Path(__file__).parent / "format_1")
+FORMAT_1 = StoragePath.at(Path(__file__).parent / "format_1")
 
 
 def build():

@@ -1,1 +1,1 @@
-"""Where the package meets Ray and the user's training code."""
+"""Module paths that stored pickles name. They only re-export; import from `tune_resume` instead."""

@@ -14,7 +14,7 @@ from tune_resume.audit.report import Report
 from tune_resume.audit.report import audit as run_audit
 from tune_resume.audit.summary import print_report
 from tune_resume.audit.terminal import counted, progress, say
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 
 def audit(
@@ -31,7 +31,7 @@ def audit(
 
 
 def _write_page(report: Report, address: str) -> None:
-    page = Place.at(address)
+    page = StoragePath.at(address)
     if page.exists() and not page.name.lower().endswith((".html", ".htm")):
         raise Refused(f"--html {address} exists and is not a page. Give a name that ends in .html.")
     page.write(render(report))

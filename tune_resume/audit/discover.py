@@ -13,8 +13,8 @@ from tune_resume.audit.files import NO_ACCESS, Listing, Refused, explain, listin
 from tune_resume.audit.logs import JSON_LOG
 from tune_resume.audit.saves import is_save
 from tune_resume.audit.trial import is_trial
-from tune_resume.storage.layout import JOURNAL, OWN
-from tune_resume.storage.place import Place
+from tune_resume.storage.layout import JOURNAL, PACKAGE_DIR
+from tune_resume.storage.path import StoragePath
 
 MAX_DEPTH = 4
 REMOTE_THREADS = 16
@@ -27,27 +27,27 @@ R = TypeVar("R")
 class Site:
     """An experiment's folder, listed but not yet read."""
 
-    place: Place
+    place: StoragePath
     present: Listing
-    trials: list[tuple[Place, Listing]] = field(default_factory=list)
+    trials: list[tuple[StoragePath, Listing]] = field(default_factory=list)
 
 
 @dataclass
 class Discovery:
-    root: Place
+    root: StoragePath
     sites: list[Site] = field(default_factory=list)
-    links: list[Place] = field(default_factory=list)
-    unreadable: list[tuple[Place, OSError]] = field(default_factory=list)
+    links: list[StoragePath] = field(default_factory=list)
+    unreadable: list[tuple[StoragePath, OSError]] = field(default_factory=list)
 
     @property
-    def skipped(self) -> list[Place]:
+    def skipped(self) -> list[StoragePath]:
         return [*self.links, *(place for place, _ in self.unreadable)]
 
-    def relative(self, place: Place) -> str:
+    def relative(self, place: StoragePath) -> str:
         return place.path[len(self.root.path) :].lstrip("/") or "."
 
 
-def each(root: Place, action: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def each(root: StoragePath, action: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map`, with several requests in flight if the folder is remote."""
     if root.is_local:
         yield from map(action, items)
@@ -56,9 +56,9 @@ def each(root: Place, action: Callable[[T], R], items: Iterable[T]) -> Iterator[
             yield from pool.map(action, items)
 
 
-def open_folder(address: str) -> tuple[Place, Listing]:
+def open_folder(address: str) -> tuple[StoragePath, Listing]:
     try:
-        root = Place.at(address)
+        root = StoragePath.at(address)
         return root, listing(root, root)
     except (OSError, ArrowException, ValueError) as error:
         raise Refused(f"{address} cannot be read as a folder: {explain(error)}. Check the address.") from None
@@ -87,8 +87,8 @@ def discover(address: str) -> Discovery:
     return found
 
 
-def _search(found: Discovery, folder: Place, present: Listing, depth: int) -> None:
-    def look(name: str) -> tuple[Place, Listing | OSError]:
+def _search(found: Discovery, folder: StoragePath, present: Listing, depth: int) -> None:
+    def look(name: str) -> tuple[StoragePath, Listing | OSError]:
         try:
             return folder / name, listing(folder / name, found.root)
         except OSError as error:
@@ -96,7 +96,7 @@ def _search(found: Discovery, folder: Place, present: Listing, depth: int) -> No
 
     site, others = Site(folder, present), []
     found.links += [folder / name for name in present.links]
-    names = [n for n in present.folders if n != OWN and not is_save(n) and not _is_hidden(n)]
+    names = [n for n in present.folders if n != PACKAGE_DIR and not is_save(n) and not _is_hidden(n)]
     for child, inside in each(found.root, look, names):
         if isinstance(inside, OSError):
             found.unreadable.append((child, inside))
@@ -105,14 +105,14 @@ def _search(found: Discovery, folder: Place, present: Listing, depth: int) -> No
             found.links += [child / name for name in inside.links]
         else:
             others.append((child, inside))
-    may_be_ours = OWN in present.folders and not is_trial(present)
+    may_be_ours = PACKAGE_DIR in present.folders and not is_trial(present)
     if site.trials or any(map(kind_of, present.files)) or (may_be_ours and _has_journal(folder)):
         found.sites.append(site)
     for child, inside in others if depth < MAX_DEPTH else ():
         _search(found, child, inside, depth + 1)
 
 
-def _has_journal(folder: Place) -> bool:
+def _has_journal(folder: StoragePath) -> bool:
     with suppress(*NO_ACCESS):
         return (folder / JOURNAL).exists()
     return True  # so that it is reported as unreadable

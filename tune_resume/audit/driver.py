@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from tune_resume.audit.files import Listing, Malformed, read_document
 from tune_resume.audit.snapshots import SNAPSHOT, Snapshot, parse_snapshot
-from tune_resume.storage.memory import unwrap_memory
-from tune_resume.storage.place import Place
-from tune_resume.storage.sealed import BrokenSeal
+from tune_resume.experiment.state_files import unwrap_state_file
+from tune_resume.storage.path import StoragePath
+from tune_resume.storage.records import ChecksumError
 
 TUNER = "tuner.pkl"
 _STAMPED = re.compile(
@@ -47,7 +47,7 @@ class DriverFiles:
         return found
 
 
-def read_driver_files(experiment: Place, present: Listing, kept: Mapping[str, bytes]) -> DriverFiles:
+def read_driver_files(experiment: StoragePath, present: Listing, kept: Mapping[str, bytes]) -> DriverFiles:
     files = DriverFiles(sorted(filter(kind_of, present.files)))
     for name in files.names:
         try:
@@ -78,10 +78,10 @@ def _walk_pickle(data: bytes) -> None:
         raise Malformed("is not a whole pickle") from None
 
 
-def memory_damage(file: Place, size: int) -> str | None:
+def memory_damage(file: StoragePath, size: int) -> str | None:
     """What is wrong with `searcher.memory` or `scheduler.memory`, if anything."""
     try:
-        unwrap_memory(read_document(file, size), file)
-    except (BrokenSeal, Malformed) as error:
+        unwrap_state_file(read_document(file, size), file)
+    except (ChecksumError, Malformed) as error:
         return str(error)
     return None

@@ -8,7 +8,7 @@ from tune_resume.audit.driver import TUNER, kind_of
 from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.snapshots import SNAPSHOT
 from tune_resume.audit.trial_checks import Found, unreadable
-from tune_resume.storage.layout import JOURNAL, OWN
+from tune_resume.storage.layout import JOURNAL, PACKAGE_DIR
 
 
 def driver_findings(experiment: Experiment) -> Iterator[Finding]:
@@ -18,7 +18,9 @@ def driver_findings(experiment: Experiment) -> Iterator[Finding]:
 
 def _check(experiment: Experiment) -> Found:
     yield from (unreadable(name, error) for name, error in experiment.unreadable.items())
-    yield from ((Cause.LINK, f"{OWN}/{name}", f"{OWN}/{name}") for name in experiment.own.links)
+    yield from (
+        (Cause.LINK, f"{PACKAGE_DIR}/{name}", f"{PACKAGE_DIR}/{name}") for name in experiment.own.links
+    )
     if experiment.live:  # its files are being rewritten in place, so a torn one means nothing
         yield Cause.LIVE, "", f"In use by {experiment.live}"
         return

@@ -14,13 +14,20 @@ from tune_resume.audit.saves import Owner, Save, is_save, read_save
 from tune_resume.audit.snapshots import SNAPSHOT, Entry, folder_key, parse_snapshot
 from tune_resume.audit.trial import UNFINISHED, Trial, read_trial
 from tune_resume.errors import UnsupportedVersion
-from tune_resume.search.halving import Halving, Settings
-from tune_resume.search.journal import Reading, read_journal
-from tune_resume.search.ledger import Ledger
-from tune_resume.storage.driver_files import kept
-from tune_resume.storage.layout import DRIVER_FILES, JOURNAL, LEASE, OWN, SCHEDULER_MEMORY, SEARCHER_MEMORY
-from tune_resume.storage.lease import live_driver
-from tune_resume.storage.place import Place, stays_inside
+from tune_resume.experiment.driver_files import kept
+from tune_resume.experiment.lease import live_driver
+from tune_resume.search.hyperband.state import HyperBandState, Settings
+from tune_resume.search.journal import JournalContents, read_journal
+from tune_resume.search.state import SearchState
+from tune_resume.storage.layout import (
+    DRIVER_FILES,
+    JOURNAL,
+    LEASE,
+    PACKAGE_DIR,
+    SCHEDULER_STATE,
+    SEARCHER_STATE,
+)
+from tune_resume.storage.path import StoragePath, stays_inside
 
 PBT_LOG = "pbt_global.txt"
 
@@ -38,14 +45,14 @@ class Options:
 
 @dataclass
 class Experiment:
-    place: Place
+    place: StoragePath
     path: str  # relative to the audited folder
     present: Listing
     own: Listing = field(default_factory=Listing)  # all that is under `tune_resume/`
     driver: DriverFiles = field(default_factory=DriverFiles)
     kept: dict[str, bytes] = field(default_factory=dict)  # the last good set of Ray's driver files
-    journal: Reading = field(default_factory=Reading)
-    ledger: Ledger = field(default_factory=Ledger)
+    journal: JournalContents = field(default_factory=JournalContents)
+    ledger: SearchState = field(default_factory=SearchState)
     trials: list[Trial] = field(default_factory=list)
     metric: str | None = None
     mode: str | None = None
@@ -85,7 +92,7 @@ class Experiment:
 
 def read_experiment(site: Site, found: Discovery, options: Options) -> Experiment:
     experiment = Experiment(site.place, found.relative(site.place), site.present)
-    if OWN in site.present.folders:
+    if PACKAGE_DIR in site.present.folders:
         _read_own_files(experiment, found.root)
     experiment.driver = read_driver_files(site.place, site.present, experiment.kept)
     experiment.unreadable.update(experiment.driver.unreadable)
@@ -100,10 +107,10 @@ def read_experiment(site: Site, found: Discovery, options: Options) -> Experimen
     return experiment
 
 
-def _read_own_files(experiment: Experiment, root: Place) -> None:
+def _read_own_files(experiment: Experiment, root: StoragePath) -> None:
     place = experiment.place
-    with experiment.reading(OWN):
-        experiment.own = tree(place / OWN, root)
+    with experiment.reading(PACKAGE_DIR):
+        experiment.own = tree(place / PACKAGE_DIR, root)
     if experiment.own.links:  # the readers below would follow them
         return
     with experiment.reading(LEASE):
@@ -113,8 +120,8 @@ def _read_own_files(experiment: Experiment, root: Place) -> None:
         _replay(experiment)
     with experiment.reading(DRIVER_FILES):
         experiment.kept = {name: data for name, data in kept(place).items() if "/" not in name}
-    for name in (SEARCHER_MEMORY, SCHEDULER_MEMORY):
-        size = experiment.own.files.get(name.removeprefix(f"{OWN}/"))
+    for name in (SEARCHER_STATE, SCHEDULER_STATE):
+        size = experiment.own.files.get(name.removeprefix(f"{PACKAGE_DIR}/"))
         with experiment.reading(name):
             if size is not None and (damage := memory_damage(place / name, size)):
                 experiment.bad_memories[name] = damage
@@ -126,11 +133,13 @@ def _replay(experiment: Experiment) -> None:
         settings = facts[0]["settings"] if facts else {}
         experiment.metric, experiment.mode = settings.get("metric"), settings.get("mode")
         if settings.get("scheduler") in ("SafeBOHB", "SafeHyperBand"):
-            experiment.ledger = Halving(Settings(*(settings[f.name] for f in fields(Settings))), facts)
+            experiment.ledger = HyperBandState(Settings(*(settings[f.name] for f in fields(Settings))), facts)
         else:
-            experiment.ledger = Ledger(facts)
+            experiment.ledger = SearchState(facts)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        experiment.journal = Reading(damage=f"{JOURNAL} holds facts that do not fit together ({error!r})")
+        experiment.journal = JournalContents(
+            damage=f"{JOURNAL} holds facts that do not fit together ({error!r})"
+        )
 
 
 def _read_exploits(experiment: Experiment) -> None:
@@ -171,7 +180,7 @@ def _join(experiment: Experiment, found: Discovery) -> None:
         trial.settle_status()
 
 
-def _read_saves(trials: list[Trial], root: Place, options: Options) -> None:
+def _read_saves(trials: list[Trial], root: StoragePath, options: Options) -> None:
     def read(job: tuple[Trial, Listing, str]) -> tuple[Trial, Save | None]:
         trial, present, name = job
         is_old_ray = "timesteps_since_restore" in trial.log.last and "experiment_id" in trial.log.last

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from tune_resume.audit.files import open_bytes
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 ERROR_FILE = "error.txt"
 TAIL = 1 << 20
@@ -51,7 +51,7 @@ class Failure:
         return bool(re.search(r", in (_restore|load_checkpoint|restore_from_object)\s*$", self.text, re.M))
 
 
-def read_failures(file: Place, size: int) -> list[Failure]:
+def read_failures(file: StoragePath, size: int) -> list[Failure]:
     """Oldest first, and never empty. Of a huge file only the end is read."""
     with open_bytes(file) as stream:
         stream.seek(max(0, size - TAIL), os.SEEK_SET)

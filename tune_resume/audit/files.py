@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TextIO, cast
 from pyarrow import fs as arrow
 
 from tune_resume.errors import StorageUnavailable, TuneResumeError
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 MAX_LINE = 64 << 20
 MAX_DOCUMENT = 2 << 30
@@ -41,7 +41,7 @@ class Listing:
     links: list[str] = field(default_factory=list)  # not followed
 
 
-def listing(folder: Place, root: Place) -> Listing:
+def listing(folder: StoragePath, root: StoragePath) -> Listing:
     """One level. A link counts as a file only if it leads to one under `root`."""
     found = Listing()
     if folder.is_local:
@@ -63,7 +63,7 @@ def listing(folder: Place, root: Place) -> Listing:
     return found
 
 
-def _followed(link: str, root: Place) -> Path | None:
+def _followed(link: str, root: StoragePath) -> Path | None:
     try:
         target = Path(os.path.realpath(link, strict=True))
     except OSError:
@@ -71,7 +71,7 @@ def _followed(link: str, root: Place) -> Path | None:
     return target if target.is_relative_to(os.path.realpath(root.path)) else None
 
 
-def tree(folder: Place, root: Place) -> Listing:
+def tree(folder: StoragePath, root: StoragePath) -> Listing:
     """Every level, with names relative to `folder`."""
     whole, waiting = Listing(), [""]
     while waiting:
@@ -84,15 +84,15 @@ def tree(folder: Place, root: Place) -> Listing:
     return whole
 
 
-def open_bytes(file: Place) -> BinaryIO:
+def open_bytes(file: StoragePath) -> BinaryIO:
     return open(file.path, "rb") if file.is_local else cast(BinaryIO, file.fs.open_input_file(file.path))
 
 
-def open_text(file: Place) -> TextIO:
+def open_text(file: StoragePath) -> TextIO:
     return io.TextIOWrapper(open_bytes(file), encoding="utf-8-sig", errors="replace")
 
 
-def line_batches(file: Place) -> Iterator[list[str]]:
+def line_batches(file: StoragePath) -> Iterator[list[str]]:
     """The lines, without their ends, a megabyte or so at a time."""
     with open_text(file) as text:
         while chunk := text.read(CHUNK):
@@ -112,7 +112,7 @@ def parse_json(text: str | bytes) -> Any:
         raise Malformed("is not whole JSON") from None
 
 
-def read_document(file: Place, size: int) -> bytes:
+def read_document(file: StoragePath, size: int) -> bytes:
     if size > MAX_DOCUMENT:
         raise Malformed(f"is {size:,} bytes, over the limit of {MAX_DOCUMENT:,}")
     with open_bytes(file) as stream:

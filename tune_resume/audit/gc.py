@@ -16,10 +16,10 @@ from tune_resume.audit.summary import describe_best
 from tune_resume.audit.trial import UNFINISHED, Trial
 from tune_resume.audit.trial_checks import TrialChecks
 from tune_resume.checkpoint.history import checkpoint_number, discard
-from tune_resume.search.halving import Halving
-from tune_resume.search.ledger import Action
-from tune_resume.storage.layout import MANIFEST, OWN, POOL
-from tune_resume.storage.place import TEMPORARY_PREFIX, Place
+from tune_resume.search.hyperband.state import HyperBandState
+from tune_resume.search.state import Action
+from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR, POOL
+from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath
 
 GRACE_S = 3600
 
@@ -88,7 +88,7 @@ def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) 
     if experiment.unreadable or experiment.journal.damage:
         return "Some of its records cannot be read; `tune-resume audit` says which."
     may_go_on = any(_may_go_on(experiment, trial) for trial in experiment.trials)
-    if may_go_on and len(experiment.trials) > 1 and not isinstance(experiment.ledger, Halving):
+    if may_go_on and len(experiment.trials) > 1 and not isinstance(experiment.ledger, HyperBandState):
         return "It has unfinished or failed trials, which under PBT may yet take over any checkpoint."
     return None
 
@@ -133,7 +133,7 @@ def _superseded(trial: Trial) -> Iterator[tuple[Save, Save]]:
 
 def _loose_files(experiment: Experiment, staying: list[Save], all_was_read: bool) -> Iterator[Step]:
     """Half-written files, and pooled arrays that no checkpoint uses any more."""
-    own = {f"{OWN}/{name}": size for name, size in experiment.own.files.items()}
+    own = {f"{PACKAGE_DIR}/{name}": size for name, size in experiment.own.files.items()}
     used = {digest for save in staying for digest in save.shared}
     all_known = all_was_read and all(save.state in (State.INTACT, State.UNVERIFIED) for save in staying)
     for name, size in {**experiment.present.files, **own}.items():
@@ -145,7 +145,7 @@ def _loose_files(experiment: Experiment, staying: list[Save], all_was_read: bool
             yield Step(f"{path}: no checkpoint uses it", (experiment.place / name).remove, size)
 
 
-def _free(folder: Place) -> None:
+def _free(folder: StoragePath) -> None:
     if not folder.is_local:  # a kill then leaves an unfinished save, not a damaged checkpoint
         (folder / MANIFEST).remove()
     discard(folder)

@@ -14,18 +14,18 @@ from tune_resume.audit.files import Listing, Refused, tree
 from tune_resume.audit.saves import is_ours, is_save
 from tune_resume.audit.terminal import counted, say, table
 from tune_resume.audit.trial import is_trial
-from tune_resume.checkpoint.contents import Item, list_contents
 from tune_resume.checkpoint.history import read_identity
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
 from tune_resume.checkpoint.verify import find_damage, hash_file
 from tune_resume.errors import CheckpointDamaged
-from tune_resume.storage.layout import MANIFEST, OWN
-from tune_resume.storage.place import Place
+from tune_resume.state.format.listing import Item, list_contents
+from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR
+from tune_resume.storage.path import StoragePath
 
 
 @dataclass
 class Inspection:
-    place: Place
+    place: StoragePath
     about: dict[str, str] = field(default_factory=dict)  # from the manifest
     items: dict[str, Item] = field(default_factory=dict)  # attributes, then the user's own files
     damage: str | None = None
@@ -50,7 +50,7 @@ def read_checkpoint(address: str) -> Inspection:
     try:
         manifest = read_manifest(place)
         found.about = _about(manifest)
-        if any(name.startswith(f"{OWN}/") for name in manifest.files):  # it has automatic state
+        if any(name.startswith(f"{PACKAGE_DIR}/") for name in manifest.files):  # it has automatic state
             found.items = dict(sorted(list_contents(place).items(), key=_reading_order))
         elif damage := find_damage(place, manifest):
             raise CheckpointDamaged(f"{place.name}/{damage[0].name} {damage[0].found}")
@@ -58,7 +58,7 @@ def read_checkpoint(address: str) -> Inspection:
         found.damage = str(error)
         return found
     for name, entry in manifest.files.items():
-        if not name.startswith(f"{OWN}/"):
+        if not name.startswith(f"{PACKAGE_DIR}/"):
             found.items[f"./{name}"] = Item("file", entry.size, entry.hash)
     return found
 

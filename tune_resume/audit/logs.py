@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from tune_resume.audit.files import MAX_LINE, Malformed, line_batches, parse_json
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 JSON_LOG, CSV_LOG = "result.json", "progress.csv"
 ITERATION, SINCE_RESTORE = "training_iteration", "iterations_since_restore"
@@ -136,7 +136,7 @@ def measures(row: Row) -> dict[str, float]:
     return {k: v for k, v in row.items() if type(v) is float and not _BOOKKEEPING.fullmatch(k)}
 
 
-def read_log(file: Place, metric: str | None) -> Log:
+def read_log(file: StoragePath, metric: str | None) -> Log:
     log = Log(file.name, metric)
     try:
         (_read_json if file.name == JSON_LOG else _read_csv)(file, log)
@@ -147,7 +147,7 @@ def read_log(file: Place, metric: str | None) -> Log:
     return log
 
 
-def _read_json(file: Place, log: Log) -> None:
+def _read_json(file: StoragePath, log: Log) -> None:
     first = 1
     for lines in line_batches(file):
         rows = []
@@ -176,7 +176,7 @@ def _add_line(log: Log, line: str, position: int) -> None:
             log.reject(position, "is not one JSON object")
 
 
-def _read_csv(file: Place, log: Log) -> None:
+def _read_csv(file: StoragePath, log: Log) -> None:
     csv.field_size_limit(MAX_LINE)
     lines: Iterator[str] = chain.from_iterable(line_batches(file))
     if (top := next(lines, None)) is None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from tune_resume.audit.files import Refused
 from tune_resume.audit.report import Report
-from tune_resume.storage.layout import OWN
-from tune_resume.storage.lease import Lease, live_driver
+from tune_resume.experiment.lease import Lease, live_driver
+from tune_resume.storage.layout import PACKAGE_DIR
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         for experiment in self.report.experiments:
-            if links := ["."] if OWN in experiment.present.links else experiment.own.links:
+            if links := ["."] if PACKAGE_DIR in experiment.present.links else experiment.own.links:
                 raise Refused(
-                    f"{experiment.place / OWN / links[0]} is a link that loops or leads outside, so the "
-                    "search may be running unseen. Nothing was changed. Replace the link with a copy."
+                    f"{experiment.place / PACKAGE_DIR / links[0]} is a link that loops or leads outside, so "
+                    "the search may be running unseen. Nothing was changed. Replace the link with a copy."
                 )
             above = experiment.is_lone_trial and live_driver(experiment.place.parent)
             if holder := experiment.live or above:

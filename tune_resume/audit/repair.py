@@ -13,9 +13,9 @@ from tune_resume.audit.plan import Plan, Step
 from tune_resume.audit.report import Report
 from tune_resume.audit.saves import State
 from tune_resume.audit.snapshots import SNAPSHOT
-from tune_resume.checkpoint.history import set_aside_place
-from tune_resume.storage.layout import OWN
-from tune_resume.storage.place import Place
+from tune_resume.checkpoint.history import damaged_path
+from tune_resume.storage.layout import PACKAGE_DIR
+from tune_resume.storage.path import StoragePath
 
 # Errors in the files themselves. The others are about how trials went, which no repair changes.
 _BEYOND_REPAIR = {
@@ -40,7 +40,7 @@ def _set_aside_checkpoints(experiment: Experiment) -> Iterator[Step]:
         for save in trial.saves:
             if save.is_ours and save.state in (State.DAMAGED, State.FOREIGN):
                 source = trial.place / save.name
-                target, usable = set_aside_place(source), trial.newest_usable
+                target, usable = damaged_path(source), trial.newest_usable
                 left = (
                     f"The trial's newest intact one is {usable.name}." if usable else "No intact one is left."
                 )
@@ -54,7 +54,9 @@ def _set_aside_checkpoints(experiment: Experiment) -> Iterator[Step]:
 class _DriverRepair:
     def __init__(self, experiment: Experiment, plan: Plan) -> None:
         self._experiment, self._plan = experiment, plan
-        self._attic = f"{OWN}/replaced-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{time.time_ns() % 10**9:09d}"
+        self._attic = (
+            f"{PACKAGE_DIR}/replaced-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{time.time_ns() % 10**9:09d}"
+        )
 
     def add_steps(self) -> None:
         experiment = self._experiment
@@ -94,13 +96,13 @@ class _DriverRepair:
         move = partial((self._experiment.place / name).move_to, self._in_attic(name))
         self._plan.steps.append(Step(f"move {self._path(name)} to {self._attic}: {why}", move))
 
-    def _in_attic(self, name: str) -> Place:
+    def _in_attic(self, name: str) -> StoragePath:
         return self._experiment.place / self._attic / name
 
     def _path(self, name: str) -> str:
         return posixpath.normpath(f"{self._experiment.path}/{name}")
 
 
-def _replace(file: Place, backup: Place, data: bytes) -> None:
+def _replace(file: StoragePath, backup: StoragePath, data: bytes) -> None:
     backup.write(file.read())
     file.write(data)

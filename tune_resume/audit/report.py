@@ -15,7 +15,7 @@ from tune_resume.audit.logs import look_up, number
 from tune_resume.audit.saves import USABLE, State
 from tune_resume.audit.trial import Trial
 from tune_resume.audit.trial_checks import TrialChecks, unreadable
-from tune_resume.storage.place import Place, without_retries
+from tune_resume.storage.path import StoragePath, without_retries
 
 FORMAT = 1
 _ORDER = {cause: position for position, cause in enumerate(Cause)}
@@ -28,7 +28,7 @@ _TAINTING = {
 
 @dataclass
 class Report:
-    root: Place
+    root: StoragePath
     options: Options
     experiments: list[Experiment]
     findings: list[Finding]  # worst first

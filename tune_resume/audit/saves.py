@@ -9,8 +9,8 @@ from tune_resume.checkpoint.history import Identity, checkpoint_number
 from tune_resume.checkpoint.manifest import FileEntry, read_manifest
 from tune_resume.checkpoint.verify import find_damage
 from tune_resume.errors import CheckpointDamaged, UnsupportedVersion
-from tune_resume.storage.layout import MANIFEST, OWN, SET_ASIDE_PREFIX
-from tune_resume.storage.place import TEMPORARY_PREFIX, Place
+from tune_resume.storage.layout import DAMAGED_PREFIX, MANIFEST, PACKAGE_DIR
+from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath
 
 METADATA = ".tune_metadata"
 _TO_OBJECT = re.compile(r"tmp\w*save_to_object")
@@ -62,13 +62,13 @@ class Owner:
 
 def is_save(name: str) -> bool:
     return (
-        checkpoint_number(name.removeprefix(SET_ASIDE_PREFIX)) is not None
-        or name.startswith((TEMPORARY_PREFIX, f"{SET_ASIDE_PREFIX}checkpoint_"))
+        checkpoint_number(name.removeprefix(DAMAGED_PREFIX)) is not None
+        or name.startswith((TEMPORARY_PREFIX, f"{DAMAGED_PREFIX}checkpoint_"))
         or bool(_TO_OBJECT.fullmatch(name) or _FROM_OBJECT.fullmatch(name))
     )
 
 
-def read_save(folder: Place, root: Place, owner: Owner, quick: bool) -> Save:
+def read_save(folder: StoragePath, root: StoragePath, owner: Owner, quick: bool) -> Save:
     save = Save(folder.name, State.UNVERIFIED, number=checkpoint_number(folder.name))
     try:
         held = tree(folder, root)
@@ -90,12 +90,12 @@ def read_save(folder: Place, root: Place, owner: Owner, quick: bool) -> Save:
     return save
 
 
-def is_ours(folder: Place, held: Listing, identity: Identity | None) -> bool:
+def is_ours(folder: StoragePath, held: Listing, identity: Identity | None) -> bool:
     """Whether it must have a manifest. `identity` is that of the trial whose folder it is in."""
-    return OWN in held.folders or bool(identity and folder.name not in identity.unverified)
+    return PACKAGE_DIR in held.folders or bool(identity and folder.name not in identity.unverified)
 
 
-def _judge_ours(save: Save, folder: Place, held: Listing, owner: Owner, quick: bool) -> None:
+def _judge_ours(save: Save, folder: StoragePath, held: Listing, owner: Owner, quick: bool) -> None:
     save.is_ours = True
     if MANIFEST not in held.files:
         if folder.is_local:
@@ -109,7 +109,7 @@ def _judge_ours(save: Save, folder: Place, held: Listing, owner: Owner, quick: b
     save.size -= sum(entry.size for entry in shared if folder.is_local and not entry.pooled)
     # As `claim` does, trust the manifests of a trial that has lost its identity file.
     identity = owner.identity or Identity(owner.trial_id or manifest.trial_id, manifest.experiment_id)
-    if why := identity.disowns(manifest):
+    if why := identity.ownership_error(manifest):
         save.state, save.found = State.FOREIGN, f"{save.name} {why}"
     elif damage := find_damage(folder, manifest, quick):
         fatal = [item for item in damage if not manifest.files[item.name].from_setup]
@@ -135,7 +135,7 @@ def _judge_stock(save: Save, held: Listing, owner: Owner) -> None:
 def _judge_remains(save: Save, held: Listing) -> None:
     """Ray 0.x pauses through temporary folders, and removes one only when all went well."""
     metadata = sorted(name for name in held.files if name.endswith(METADATA))
-    if save.name.startswith(SET_ASIDE_PREFIX):
+    if save.name.startswith(DAMAGED_PREFIX):
         save.state = State.SET_ASIDE
     elif save.name.startswith(TEMPORARY_PREFIX):
         save.state = State.LEFTOVER

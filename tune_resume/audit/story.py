@@ -10,8 +10,8 @@ from typing import Any
 from tune_resume.audit.experiment import Experiment
 from tune_resume.audit.restarts import Takeovers
 from tune_resume.audit.trial import Trial
-from tune_resume.search.bracket import Bracket, Seat
-from tune_resume.search.halving import Halving
+from tune_resume.search.hyperband.bracket import Bracket, BracketEntry
+from tune_resume.search.hyperband.state import HyperBandState
 from tune_resume.search.journal import Fact
 
 Event = tuple[float, str, str]  # when, which mark, and what to say
@@ -19,7 +19,7 @@ Event = tuple[float, str, str]  # when, which mark, and what to say
 
 def brackets(experiment: Experiment) -> dict[str, Any]:
     search = experiment.ledger
-    if not isinstance(search, Halving):
+    if not isinstance(search, HyperBandState):
         return {"brackets": [], "rungs": [], "unit": ""}
     facts = experiment.journal.facts
     heirs = {fact["old"]: fact["trial"] for fact in facts if fact["kind"] == "replaced"}
@@ -27,14 +27,14 @@ def brackets(experiment: Experiment) -> dict[str, Any]:
     for fact in facts:
         if fact["kind"] in ("promoted", "dropped"):
             trial = fact["trial"]
-            while trial not in search.seats:
+            while trial not in search.entries:
                 trial = heirs[trial]
             ranks[trial, fact["rung"]] = fact["rank"]
     unit = search.settings.time_attr
     # Curves are drawn by iteration, so a rung in another unit is marked where trials reached it.
     marks = {t for bracket in search.brackets for t in bracket.shape.times}
     if unit != "training_iteration":
-        marks = {score.iteration for seat in search.seats.values() for score in seat.scores}
+        marks = {score.iteration for seat in search.entries.values() for score in seat.scores}
     return {
         "brackets": [list(_rungs(search, bracket, ranks)) for bracket in search.brackets],
         "rungs": sorted(marks),
@@ -42,11 +42,13 @@ def brackets(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _rungs(search: Halving, bracket: Bracket, ranks: dict[tuple[str, int], int]) -> Iterator[dict[str, Any]]:
+def _rungs(
+    search: HyperBandState, bracket: Bracket, ranks: dict[tuple[str, int], int]
+) -> Iterator[dict[str, Any]]:
     for index, rung in enumerate(bracket.rungs):
         places = bracket.shape.sizes[index + 1 : index + 2]
         ranked = set(rung.ranking)
-        unranked = [seat for seat in bracket.seats if seat.rung >= index and seat not in ranked]
+        unranked = [seat for seat in bracket.entries if seat.rung >= index and seat not in ranked]
         yield {
             "time": bracket.shape.times[index],
             "places": places[0] if places else None,
@@ -62,7 +64,7 @@ def _rungs(search: Halving, bracket: Bracket, ranks: dict[tuple[str, int], int])
         }
 
 
-def _why(search: Halving, seat: Seat, rung: int, is_ranked: bool, rank: int | None) -> str:
+def _why(search: HyperBandState, seat: BracketEntry, rung: int, is_ranked: bool, rank: int | None) -> str:
     if not is_ranked:
         outcome = search.trials[seat.trial].outcome
         return f"{outcome} before this rung" if outcome else "on its way"

@@ -12,9 +12,9 @@ from tune_resume.audit.saves import USABLE, Save
 from tune_resume.audit.snapshots import Entry
 from tune_resume.checkpoint.history import Identity, checkpoint_number, read_identity
 from tune_resume.errors import UnsupportedVersion
-from tune_resume.search.ledger import TrialRecord
+from tune_resume.search.state import TrialRecord
 from tune_resume.storage.layout import IDENTITY
-from tune_resume.storage.place import Place
+from tune_resume.storage.path import StoragePath
 
 PARAMS = "params.json"
 UNFINISHED = ("PENDING", "RUNNING", "PAUSED")
@@ -30,7 +30,7 @@ def is_trial(present: Listing) -> bool:
 
 @dataclass(slots=True, eq=False)
 class Trial:
-    place: Place
+    place: StoragePath
     path: str  # relative to the audited folder
     present: Listing | None = None  # None if only the snapshot or the journal knows of it
     skipped: bool = False  # its folder is there, but is unreadable or a link

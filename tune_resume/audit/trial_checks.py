@@ -15,8 +15,8 @@ from tune_resume.audit.saves import State
 from tune_resume.audit.trial import UNFINISHED, Trial
 from tune_resume.checkpoint.history import checkpoint_number
 from tune_resume.errors import UnsupportedVersion
-from tune_resume.search.halving import Halving
-from tune_resume.storage.layout import SET_ASIDE_PREFIX
+from tune_resume.search.hyperband.state import HyperBandState
+from tune_resume.storage.layout import DAMAGED_PREFIX
 
 # The cause, the file or folder within the trial's, and what was found.
 Found = Iterator[tuple[Cause, str, str]]
@@ -61,7 +61,7 @@ class TrialChecks:
         search = self._experiment.ledger
         if trial.status != "TERMINATED" or (trial.record and trial.record.outcome != "stopped"):
             return False
-        if isinstance(search, Halving) and (seat := search.seats.get(trial.trial_id or "")):
+        if isinstance(search, HyperBandState) and (seat := search.entries.get(trial.trial_id or "")):
             return seat.dropped
         return 0 < trial.reached < self._furthest[self._search.get(trial.trial_id or "")]
 
@@ -134,7 +134,7 @@ class TrialChecks:
         if any(each is not None and each >= newest for each in here):
             return
         name = f"checkpoint_{newest:06d}"
-        is_set_aside = any(save.name.startswith(SET_ASIDE_PREFIX + name) for save in trial.saves)
+        is_set_aside = any(save.name.startswith(DAMAGED_PREFIX + name) for save in trial.saves)
         left = f"the newest left is {save.name}" if (save := trial.newest_usable) else "none is left"
         if self.was_stopped_early(trial):
             cause = Cause.FREED

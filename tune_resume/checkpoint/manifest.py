@@ -9,8 +9,8 @@ from typing import Any
 
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.layout import MANIFEST
-from tune_resume.storage.place import ABSENT, Place, stays_inside
-from tune_resume.storage.sealed import BrokenSeal, seal, unseal
+from tune_resume.storage.path import ABSENT, StoragePath, stays_inside
+from tune_resume.storage.records import ChecksumError, decode_record, encode_record
 
 FORMAT = 1
 SHOWN = ("experiment_id", "trial_id", "training_iteration")  # by Ray's `Checkpoint.get_metadata`
@@ -50,19 +50,19 @@ class Manifest:
     files: dict[str, FileEntry] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        return seal(asdict(self), FORMAT)
+        return encode_record(asdict(self), FORMAT)
 
 
-def read_manifest(checkpoint: Place) -> Manifest:
+def read_manifest(checkpoint: StoragePath) -> Manifest:
     """Raises `CheckpointDamaged`, or `UnsupportedVersion` for a newer format."""
     place = checkpoint / MANIFEST
     try:
-        body = unseal(place.read(), FORMAT, checkpoint)
+        body = decode_record(place.read(), FORMAT, checkpoint)
         manifest = Manifest(**{**body, "files": {n: FileEntry(**e) for n, e in body["files"].items()}})
     except ABSENT:
         missing = f"{checkpoint.name}/{MANIFEST}" if checkpoint.exists() else checkpoint.name
         raise CheckpointDamaged(f"{missing} is missing") from None
-    except BrokenSeal as error:
+    except ChecksumError as error:
         raise CheckpointDamaged(f"{checkpoint.name}/{MANIFEST} {error}") from None
     except (TypeError, KeyError, AttributeError):
         raise CheckpointDamaged(f"{checkpoint.name}/{MANIFEST} lacks a manifest's fields") from None

@@ -12,7 +12,7 @@ import xxhash
 
 from tune_resume.checkpoint.manifest import FileEntry, Manifest, read_manifest
 from tune_resume.errors import CheckpointDamaged
-from tune_resume.storage.place import ABSENT, Place
+from tune_resume.storage.path import ABSENT, StoragePath
 
 BLOCK = 1 << 20
 THREADS = min(8, os.cpu_count() or 1)
@@ -28,13 +28,13 @@ class Damage:
 class Verified:
     """A checkpoint whose hashes hold, readable on the local disk."""
 
-    source: Place
+    source: StoragePath
     folder: Path
     manifest: Manifest
     rebuilt: frozenset[str]  # damaged files that the reader said it can do without
 
 
-def hash_file(file: Place) -> str:
+def hash_file(file: StoragePath) -> str:
     def whole() -> str:
         digest, block = xxhash.xxh3_128(), memoryview(bytearray(BLOCK))
         with file.fs.open_input_stream(file.path, compression=None) as stream:
@@ -42,15 +42,15 @@ def hash_file(file: Place) -> str:
                 digest.update(block[:count])
         return digest.hexdigest()
 
-    return file.patiently(whole)
+    return file.with_retries(whole)
 
 
-def locate(checkpoint: Place, manifest: Manifest, name: str) -> Place:
+def locate(checkpoint: StoragePath, manifest: Manifest, name: str) -> StoragePath:
     entry = manifest.files[name]
     return checkpoint / (f"{manifest.pool}/{entry.hash}" if entry.pooled else name)
 
 
-def check_file(file: Place, entry: FileEntry, quick: bool = False) -> str | None:
+def check_file(file: StoragePath, entry: FileEntry, quick: bool = False) -> str | None:
     """What is wrong with the file, if anything. `quick` compares only the size."""
     info = file.info()
     if not info.is_file:
@@ -62,7 +62,7 @@ def check_file(file: Place, entry: FileEntry, quick: bool = False) -> str | None
     return None
 
 
-def _damage(files: dict[str, Place], manifest: Manifest, quick: bool) -> list[Damage]:
+def _damage(files: dict[str, StoragePath], manifest: Manifest, quick: bool) -> list[Damage]:
     def check(name: str) -> str | None:
         return check_file(files[name], manifest.files[name], quick)
 
@@ -74,21 +74,21 @@ def _damage(files: dict[str, Place], manifest: Manifest, quick: bool) -> list[Da
     return [Damage(name, found) for name, found in zip(files, verdicts, strict=True) if found]
 
 
-def find_damage(checkpoint: Place, manifest: Manifest, quick: bool = False) -> list[Damage]:
+def find_damage(checkpoint: StoragePath, manifest: Manifest, quick: bool = False) -> list[Damage]:
     """Only reads. A failing storage raises `StorageUnavailable`; it is never reported as damage."""
     return _damage({name: locate(checkpoint, manifest, name) for name in manifest.files}, manifest, quick)
 
 
 @contextmanager
 def open_verified(
-    checkpoint: Place, can_do_without: Callable[[str, FileEntry], bool] = lambda name, entry: False
+    checkpoint: StoragePath, can_do_without: Callable[[str, FileEntry], bool] = lambda name, entry: False
 ) -> Iterator[Verified]:
     """Raises `CheckpointDamaged` on entry. A remote checkpoint is fetched once, and that copy checked."""
     manifest = read_manifest(checkpoint)
     with ExitStack() as stack:
         local = checkpoint
         if not checkpoint.is_local or any(entry.pooled for entry in manifest.files.values()):
-            local = Place.at(stack.enter_context(tempfile.TemporaryDirectory(prefix="tune_resume-")))
+            local = StoragePath.at(stack.enter_context(tempfile.TemporaryDirectory(prefix="tune_resume-")))
             for name in manifest.files:
                 with suppress(*ABSENT):  # reported as missing below
                     locate(checkpoint, manifest, name).copy_to(local / name)

@@ -17,8 +17,8 @@ import xxhash
 
 from tune_resume.checkpoint.manifest import SHOWN, FileEntry, Manifest
 from tune_resume.checkpoint.verify import BLOCK, check_file, hash_file
-from tune_resume.storage.layout import MANIFEST, OWN, RAY_METADATA
-from tune_resume.storage.place import TEMPORARY_PREFIX, Place, sync_folder
+from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR, RAY_METADATA
+from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath, sync_folder
 
 # Called for each pass over a file's bytes, so that nothing has to be joined in memory.
 Chunks = Callable[[], Iterable[bytes | memoryview]]
@@ -36,7 +36,7 @@ def measure(chunks: Chunks) -> FileEntry:
 class CheckpointWriter:
     """Use as a context manager. Leaving it without `commit` leaves no checkpoint."""
 
-    def __init__(self, target: Place, pool: Place | None = None) -> None:
+    def __init__(self, target: StoragePath, pool: StoragePath | None = None) -> None:
         self._target = target
         self._pool = pool
         self._files: dict[str, FileEntry] = {}
@@ -55,20 +55,22 @@ class CheckpointWriter:
 
     def take_user_files(self) -> None:
         """List what other code has written in `folder`. Call it before any `write`."""
-        if (self.folder / OWN).exists():
-            raise ValueError(f"The name {OWN!r} is reserved inside a checkpoint. Save under another name.")
+        if (self.folder / PACKAGE_DIR).exists():
+            raise ValueError(
+                f"The name {PACKAGE_DIR!r} is reserved inside a checkpoint. Save under another name."
+            )
         for parent, _, names in os.walk(self.folder, followlinks=True):
             for path in (Path(parent, name) for name in names):
                 name = path.relative_to(self.folder).as_posix()
                 if name == RAY_METADATA:
                     continue
-                self._files[name] = FileEntry(path.stat().st_size, hash_file(Place.at(path)))
+                self._files[name] = FileEntry(path.stat().st_size, hash_file(StoragePath.at(path)))
                 if self._target.is_local:
                     # Windows syncs only a file that is open for writing.
                     with path.open("rb" if os.name == "posix" else "rb+") as file:
                         os.fsync(file.fileno())
                 else:
-                    Place.at(path).copy_to(self._target / name)
+                    StoragePath.at(path).copy_to(self._target / name)
 
     def write(self, name: str, chunks: Chunks) -> None:
         """Write one file straight to the final file system, hashing on the way."""
@@ -108,13 +110,13 @@ class CheckpointWriter:
             os.rename(self.folder, self._target.path)
             sync_folder(self._target.parent.path)
 
-    def _destination(self, name: str) -> Place:
+    def _destination(self, name: str) -> StoragePath:
         if not self._target.is_local:
             return self._target / name
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return Place.at(self.folder / name)
+        return StoragePath.at(self.folder / name)
 
-    def _link(self, pooled: Place, file: Place, chunks: Chunks, entry: FileEntry) -> FileEntry:
+    def _link(self, pooled: StoragePath, file: StoragePath, chunks: Chunks, entry: FileEntry) -> FileEntry:
         # Linking is only an economy: where the file system refuses it, the bytes are written.
         if self._take(pooled, file, entry):
             return entry
@@ -127,12 +129,12 @@ class CheckpointWriter:
                 self._take(pooled, file, written)
         return written
 
-    def _take(self, pooled: Place, file: Place, entry: FileEntry) -> bool:
+    def _take(self, pooled: StoragePath, file: StoragePath, entry: FileEntry) -> bool:
         """Make `file` a link to the pool's copy, if that is intact. A damaged copy leaves the pool."""
         link = Path(f"{file.path}.link")
         try:
             os.link(pooled.path, link)
-            if check_file(Place.at(link), entry) is None:
+            if check_file(StoragePath.at(link), entry) is None:
                 link.replace(file.path)
                 return True
             os.unlink(pooled.path)
@@ -143,7 +145,7 @@ class CheckpointWriter:
         return False
 
     @staticmethod
-    def _write(file: Place, chunks: Chunks) -> FileEntry:
+    def _write(file: StoragePath, chunks: Chunks) -> FileEntry:
         def once() -> FileEntry:
             digest, size = xxhash.xxh3_128(), 0
             file.parent.make_folder()
@@ -161,4 +163,4 @@ class CheckpointWriter:
                     os.fsync(sink.fileno())
             return FileEntry(size, digest.hexdigest())
 
-        return once() if file.is_local else file.patiently(once)
+        return once() if file.is_local else file.with_retries(once)

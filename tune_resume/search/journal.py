@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tune_resume.storage.layout import JOURNAL
-from tune_resume.storage.place import Place
-from tune_resume.storage.sealed import BrokenSeal, seal, unseal
+from tune_resume.storage.path import StoragePath
+from tune_resume.storage.records import ChecksumError, decode_record, encode_record
 
 FORMAT = 1
 # An object store cannot append, so there the open segment is put again, and kept short.
@@ -18,15 +18,15 @@ Fact = dict[str, Any]
 
 
 @dataclass
-class Reading:
+class JournalContents:
     facts: list[Fact] = field(default_factory=list)  # up to the first bad record
     torn_tail: bool = False  # only the end is bad, as a kill leaves it
     damage: str | None = None  # good records follow a bad or missing one
 
 
-def read_journal(experiment: Place) -> Reading:
+def read_journal(experiment: StoragePath) -> JournalContents:
     """Only reads. A journal that is absent has no facts."""
-    reading, first_bad = Reading(), None
+    reading, first_bad = JournalContents(), None
     folder = experiment / JOURNAL
     for name in _segments(folder):
         for number, line in enumerate((folder / name).read().split(b"\n"), 1):
@@ -34,8 +34,8 @@ def read_journal(experiment: Place) -> Reading:
                 continue
             where = f"{JOURNAL}/{name}, line {number},"
             try:
-                fact = unseal(line, FORMAT, folder / name)
-            except BrokenSeal as error:
+                fact = decode_record(line, FORMAT, folder / name)
+            except ChecksumError as error:
                 first_bad = first_bad or f"{where} {error}"
                 continue
             if first_bad or fact.get("n") != len(reading.facts):
@@ -46,15 +46,15 @@ def read_journal(experiment: Place) -> Reading:
     return reading
 
 
-def _segments(folder: Place) -> list[str]:
+def _segments(folder: StoragePath) -> list[str]:
     return [name for name in folder.names() if name.endswith(".jsonl") and name[:-6].isdigit()]
 
 
 def _lines(facts: list[Fact]) -> bytes:
-    return b"".join(seal(fact, FORMAT) + b"\n" for fact in facts)
+    return b"".join(encode_record(fact, FORMAT) + b"\n" for fact in facts)
 
 
-def retire_journal(experiment: Place, why: str) -> Place:
+def retire_journal(experiment: StoragePath, why: str) -> StoragePath:
     """Move the journal out of the way, keeping it."""
     target = experiment / f"{JOURNAL}-{why}-{time.time_ns()}"
     (experiment / JOURNAL).move_to(target)
@@ -64,7 +64,7 @@ def retire_journal(experiment: Place, why: str) -> Place:
 class Journal:
     """Appends after the facts that were read. Only the holder of the lease may make one."""
 
-    def __init__(self, experiment: Place, facts: list[Fact]) -> None:
+    def __init__(self, experiment: StoragePath, facts: list[Fact]) -> None:
         self._folder = experiment / JOURNAL
         self._count = len(facts)
         self._unwritten: list[Fact] = []
@@ -76,7 +76,7 @@ class Journal:
                 self._segment(start).remove()
         self._segment(self._start).write(_lines(self._open_segment))
 
-    def _segment(self, start: int) -> Place:
+    def _segment(self, start: int) -> StoragePath:
         return self._folder / f"{start:09d}.jsonl"
 
     @property

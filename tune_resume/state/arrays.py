@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tune_resume.checkpoint.manifest import FileEntry
-from tune_resume.checkpoint.state_files import SHARED_KEY
 from tune_resume.checkpoint.writer import measure
+from tune_resume.state.format.document import SHARED_KEY
 
 Array = Any  # a NumPy array or a torch tensor
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tune_resume.checkpoint.state_files import GENERATORS, ROOTS, join, row_of, target
 from tune_resume.errors import StateMismatch, TuneResumeError
 from tune_resume.state import rows, values
+from tune_resume.state.format.document import GENERATORS, ROOTS, join, row_of, target
 from tune_resume.state.kinds import kind_named
 from tune_resume.state.kinds.base import ABSENT, Parts, undotted
 from tune_resume.state.kinds.containers import KEY, Columns, Container

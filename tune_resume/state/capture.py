@@ -13,12 +13,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from tune_resume.checkpoint.manifest import FileEntry
-from tune_resume.checkpoint.state_files import DOCUMENT, FORMAT, SHARED_KEY, Node, actor_folder
 from tune_resume.checkpoint.writer import Chunks
 from tune_resume.state.arrays import Array, entry_alone, safetensors_chunks
-from tune_resume.state.generators import write_generators
+from tune_resume.state.format.document import DOCUMENT, FORMAT, SHARED_KEY, Node, actor_folder
+from tune_resume.state.rng import set_rng_state
 from tune_resume.state.walk import Walk
-from tune_resume.storage.layout import OWN
+from tune_resume.storage.layout import PACKAGE_DIR
 
 SMALLEST_SHARED = 256 << 10
 SHARD = 32 << 20
@@ -87,7 +87,7 @@ class Capture:
         self._sizes[re.split(r"[.\[:]", path)[0]] += sum(data.nbytes for data in files.values())
 
     def restore_generators(self) -> None:
-        write_generators(self._generators)
+        set_rng_state(self._generators)
 
     def describe(self) -> str:
         largest = [f"{name} ({_size(size)})" for name, size in self._sizes.most_common(4) if name[:1] != "<"]
@@ -112,7 +112,9 @@ class Capture:
                     chunks = partial(safetensors_chunks, {SHARED_KEY: array})
                     is_input = "in_model" not in node
                     jobs.append(
-                        partial(writer.write_from_setup, f"{OWN}/{file_of[name]}", chunks, entry, is_input)
+                        partial(
+                            writer.write_from_setup, f"{PACKAGE_DIR}/{file_of[name]}", chunks, entry, is_input
+                        )
                     )
                     continue
                 if room <= 0:
@@ -122,12 +124,12 @@ class Capture:
                 file_of[name] = f"arrays-{len(shards) - 1}.safetensors"
         for index, shard in enumerate(shards):
             chunks = partial(safetensors_chunks, shard)
-            jobs.append(partial(writer.write, f"{OWN}/arrays-{index}.safetensors", chunks))
+            jobs.append(partial(writer.write, f"{PACKAGE_DIR}/arrays-{index}.safetensors", chunks))
         for name, data in self._actor_files.items():
-            jobs.append(partial(writer.write, f"{OWN}/{name}", partial(list, [data.data])))
+            jobs.append(partial(writer.write, f"{PACKAGE_DIR}/{name}", partial(list, [data.data])))
         start = _dumps({"format": FORMAT, "arrays": file_of, "nodes": self._nodes})[:-1]
         document = [start, b',"setup":', self._baseline.text, b"}"]
-        jobs.append(partial(writer.write, f"{OWN}/{DOCUMENT}", lambda: document))
+        jobs.append(partial(writer.write, f"{PACKAGE_DIR}/{DOCUMENT}", lambda: document))
         if self._sizes.total() < SHARD:
             for job in jobs:
                 job()

@@ -7,8 +7,8 @@ from tune_resume.checkpoint.history import checkpoints
 from tune_resume.checkpoint.verify import open_verified
 from tune_resume.errors import CheckpointDamaged, StateMismatch
 from tune_resume.state.kinds import can_be_filled
-from tune_resume.state.live import LiveState
-from tune_resume.storage.place import Place
+from tune_resume.state.tracker import LiveState
+from tune_resume.storage.path import StoragePath
 
 
 def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects: Any) -> None:
@@ -19,7 +19,7 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
     """
     if not objects:
         raise ValueError("load() was given nothing to fill. Name the objects, as in load(path, model=model).")
-    place = Place(path.filesystem, path.path) if hasattr(path, "filesystem") else Place.at(path)  # type: ignore[union-attr]
+    place = StoragePath(path.filesystem, path.path) if hasattr(path, "filesystem") else StoragePath.at(path)  # type: ignore[union-attr]
     state, roots = LiveState(), dict(objects)
     if fixed := [name for name, obj in objects.items() if not can_be_filled(obj)]:
         raise StateMismatch(

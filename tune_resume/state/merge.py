@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from tune_resume.checkpoint.state_files import ROOTS, Node, join, target
 from tune_resume.state import values
+from tune_resume.state.format.document import ROOTS, Node, join, target
 from tune_resume.state.kinds.base import ABSENT
 from tune_resume.state.kinds.containers import KEY
 from tune_resume.state.pairing import CONTAINERS, STATELESS, Pairing, unwrapped

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tune_resume.checkpoint.state_files import Node
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds.base import ABSENT, class_name
 
 # The global generators. An object that holds one must still hold that very one after a restore.

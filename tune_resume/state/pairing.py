@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from tune_resume.checkpoint.state_files import ROOTS, Node, describe, join, target
 from tune_resume.state import values
+from tune_resume.state.format.document import ROOTS, Node, describe, join, target
 from tune_resume.state.kinds.base import ABSENT
 from tune_resume.state.request import Request, is_under
 from tune_resume.state.walk import MODELS

@@ -6,8 +6,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-from tune_resume.checkpoint.state_files import GENERATORS, ROOTS, StateFiles, join, row_of, target
 from tune_resume.state import names, rows
+from tune_resume.state.format.document import GENERATORS, ROOTS, StateFiles, join, row_of, target
 from tune_resume.state.kinds import kind_named
 from tune_resume.state.kinds.base import ABSENT, class_name
 from tune_resume.state.merge import Live, Merge

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tune_resume.checkpoint.state_files import StateFiles
 from tune_resume.checkpoint.verify import THREADS
+from tune_resume.state.format.document import StateFiles
 
 PIECE = 4 << 20
 SMALLEST_PUT_OFF = 256 << 10

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state.arrays import Array, reach
+from tune_resume.state.format.document import Node
 
 
 def _place(array: Array) -> tuple[int, list[int], bool]:

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any
 
-from tune_resume.checkpoint.state_files import Node, join
 from tune_resume.state import names, rows, values
 from tune_resume.state.arrays import Array
+from tune_resume.state.format.document import Node, join
 from tune_resume.state.kinds import kind_of
 from tune_resume.state.kinds.base import Kind, Parts, Refusal, class_name
 from tune_resume.state.kinds.containers import Container

@@ -1,19 +1,19 @@
 """The names of the package's own files. Ray copies top-level files around, so these sit in subfolders."""
 
-OWN = "tune_resume"
+PACKAGE_DIR = "tune_resume"
 
 # In an experiment's folder
-JOURNAL = f"{OWN}/journal"
-LEASE = f"{OWN}/driver.json"
-DRIVER_FILES = f"{OWN}/driver_files"
-SEARCHER_MEMORY = f"{OWN}/searcher.memory"
-SCHEDULER_MEMORY = f"{OWN}/scheduler.memory"
-POOL = f"{OWN}/pool"
+JOURNAL = f"{PACKAGE_DIR}/journal"
+LEASE = f"{PACKAGE_DIR}/driver.json"
+DRIVER_FILES = f"{PACKAGE_DIR}/driver_files"
+SEARCHER_STATE = f"{PACKAGE_DIR}/searcher.memory"
+SCHEDULER_STATE = f"{PACKAGE_DIR}/scheduler.memory"
+POOL = f"{PACKAGE_DIR}/pool"
 
 # In a trial's folder
 IDENTITY = "tune_resume_trial.json"
-SET_ASIDE_PREFIX = "damaged_"
+DAMAGED_PREFIX = "damaged_"
 
 # In a checkpoint, whose top level belongs to the user's own `save_checkpoint`
-MANIFEST = f"{OWN}/manifest.json"
+MANIFEST = f"{PACKAGE_DIR}/manifest.json"
 RAY_METADATA = ".metadata.json"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state.arrays import Array
+from tune_resume.state.format.document import Node
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder

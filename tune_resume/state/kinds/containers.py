@@ -6,8 +6,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import values
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, dotted, undotted
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import values
 from tune_resume.state.arrays import Array, entry_alone
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds import kind_of
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, class_name, undotted
 from tune_resume.state.kinds.glance import GENERATORS, glance, held_by

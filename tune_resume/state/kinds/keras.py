@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from tune_resume.checkpoint.state_files import Node, target
 from tune_resume.state.arrays import Array
-from tune_resume.state.generators import read_generators, write_generators
+from tune_resume.state.format.document import Node, target
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, class_name
-from tune_resume.storage.sealed import plain
+from tune_resume.state.rng import get_rng_state, set_rng_state
+from tune_resume.storage.records import to_json
 
 if TYPE_CHECKING:
     from tune_resume.state.build import Builder
@@ -97,7 +97,7 @@ class Holder(Kind):
     def describe(self, obj: Any, node: Node, walk: Walk) -> tuple[Parts, list[Array]]:
         parts, layers = self.parts(obj), _layers(obj)
         if isinstance(obj, keras.Layer):
-            node["builds"] = [plain(layer.get_build_config()) if layer.built else None for layer in layers]
+            node["builds"] = [to_json(layer.get_build_config()) if layer.built else None for layer in layers]
         if walk.at_setup:
             return parts, []
         if getattr(obj, "compiled", False) and (not _is_new_to_data(obj) or "_symbolic_build" in vars(obj)):
@@ -191,9 +191,9 @@ def _hide_first_look(model: Any) -> None:
 
     def once(*args: Any, **kwargs: Any) -> None:
         del vars(model)["_symbolic_build"]
-        generators = read_generators()
+        generators = get_rng_state()
         model._symbolic_build(*args, **kwargs)
-        write_generators(generators)
+        set_rng_state(generators)
 
     vars(model)["_symbolic_build"] = once
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state.arrays import Array
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
 from tune_resume.state.kinds.objects import GETSTATE, OBJECT, PICKLE, STATE_DICT, Object, set_attributes
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state.arrays import Array, bytes_of, memory_of, reach
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts
 from tune_resume.state.kinds.objects import PICKLE
 from tune_resume.state.kinds.process import LEFT_OUT

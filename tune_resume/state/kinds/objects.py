@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import numpy as np
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state.arrays import Array
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import names
 from tune_resume.state.arrays import Array
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal
 from tune_resume.state.kinds.glance import GENERATORS, glance, held_by
 from tune_resume.state.kinds.objects import LIVE_ITERATOR, PICKLE

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tune_resume.checkpoint.state_files import Node
 from tune_resume.state import gradients
 from tune_resume.state.arrays import Array, bytes_of, entry_alone, memory_of
+from tune_resume.state.format.document import Node
 from tune_resume.state.kinds.base import ABSENT, Kind, Parts, Refusal, dotted, undotted
 from tune_resume.state.kinds.objects import PICKLE
 from tune_resume.state.kinds.process import LEFT_OUT

@@ -1,0 +1,1 @@
+"""The driver's own files in an experiment's folder."""

@@ -1,0 +1,39 @@
+"""The last good set of Ray's driver files (snapshot, searcher state, `tuner.pkl`), kept for `repair`."""
+
+from collections.abc import Mapping
+
+import xxhash
+
+from tune_resume.storage.layout import DRIVER_FILES
+from tune_resume.storage.path import ABSENT, StoragePath, stays_inside
+from tune_resume.storage.records import ChecksumError, decode_record, encode_record
+
+FORMAT = 1
+INDEX = "index.json"
+
+
+def keep(experiment: StoragePath, files: Mapping[str, bytes]) -> None:
+    """Replace the kept set as a whole. Files are stored by content, and the index is the commit point."""
+    folder = experiment / DRIVER_FILES
+    hashes = {name: xxhash.xxh3_128_hexdigest(data) for name, data in files.items()}
+    present = set(folder.names())
+    for name, digest in hashes.items():
+        if digest not in present:
+            (folder / digest).write(files[name])
+    (folder / INDEX).write(encode_record({"files": hashes}, FORMAT))
+    for stale in present - {INDEX, *hashes.values()}:
+        (folder / stale).remove()
+
+
+def kept(experiment: StoragePath) -> dict[str, bytes]:
+    """The kept set, by top-level name. Empty if there is none, or if any of it is damaged."""
+    folder = experiment / DRIVER_FILES
+    try:
+        hashes = decode_record((folder / INDEX).read(), FORMAT, folder / INDEX)["files"]
+        if not all(digest.isalnum() and stays_inside(name) for name, digest in hashes.items()):
+            return {}
+        files = {name: (folder / digest).read() for name, digest in hashes.items()}
+    except (*ABSENT, ChecksumError):
+        return {}
+    whole = all(xxhash.xxh3_128_hexdigest(data) == hashes[name] for name, data in files.items())
+    return files if whole else {}

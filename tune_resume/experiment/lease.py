@@ -1,0 +1,124 @@
+"""One driver at a time. A lease with a heartbeat works on object stores, where locks do not exist."""
+
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from typing import Any
+
+import psutil
+
+from tune_resume.errors import CannotResume, StorageUnavailable
+from tune_resume.storage.layout import LEASE
+from tune_resume.storage.path import ABSENT, StoragePath
+from tune_resume.storage.records import ChecksumError, decode_record, encode_record
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+HEARTBEAT_S = 5.0
+EXPIRY_S = 30.0
+
+
+def _read(experiment: StoragePath) -> dict[str, Any] | None:
+    try:
+        return decode_record((experiment / LEASE).read(), FORMAT, experiment / LEASE)
+    except (*ABSENT, ChecksumError):
+        return None
+
+
+def _process_lives(holder: dict[str, Any]) -> bool:
+    try:
+        process = psutil.Process(holder["pid"])
+        same_process = abs(process.create_time() - holder["born"]) < 2
+        return bool(same_process and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def live_driver(experiment: StoragePath, wait: bool = False) -> str | None:
+    """Describe the driver that holds the experiment, if one does. Only reads.
+
+    A driver on another host counts as live until its heartbeat expires. With `wait`, watch the
+    heartbeat until it moves or expires.
+    """
+    holder = _read(experiment)
+    if holder is None:
+        return None
+    description = f"process {holder['pid']} on {holder['host']}"
+    if holder["host"] == socket.gethostname():
+        if not _process_lives(holder):
+            return None
+        if holder["folder"] == experiment.path:  # otherwise this may be a copy of its folder
+            return description
+    deadline = time.monotonic() + min(EXPIRY_S, holder["beat"] + EXPIRY_S - time.time())
+    while time.monotonic() < deadline:
+        if not wait:
+            return description
+        time.sleep(0.5)
+        if (now := _read(experiment)) != holder:
+            return description if now else None
+    return None
+
+
+class Lease:
+    """Held from construction until `release`, or until the process dies."""
+
+    def __init__(self, experiment: StoragePath) -> None:
+        self._experiment = experiment
+        if holder := live_driver(experiment, wait=True):
+            raise CannotResume(
+                f"{experiment} is in use by a live driver ({holder}). Two drivers would train the same "
+                "trials into the same folders. Wait for it, or end it, then run this again."
+            )
+        self._token = uuid.uuid4().hex
+        self._taken_over = False
+        self._released = threading.Event()
+        self._beat()
+        self._heart = threading.Thread(target=self._keep_beating, name="tune_resume lease", daemon=True)
+        self._heart.start()
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def check(self) -> None:
+        """Raise if another driver has written its own lease, as after a long freeze or a tie."""
+        if self._taken_over:
+            raise CannotResume(
+                f"Another driver has taken over {self._experiment}, so this one stops. Let that one finish."
+            )
+
+    def release(self) -> None:
+        self._released.set()
+        self._heart.join(HEARTBEAT_S)
+        if not self._taken_over:
+            (self._experiment / LEASE).remove()
+
+    def _beat(self) -> None:
+        holder = {
+            "token": self._token,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "born": psutil.Process().create_time(),
+            "folder": self._experiment.path,
+            "beat": time.time(),
+        }
+        (self._experiment / LEASE).write(encode_record(holder, FORMAT))
+
+    def _keep_beating(self) -> None:
+        pause = 0.5  # look again soon, in case two drivers started together
+        while not self._released.wait(pause):
+            pause = HEARTBEAT_S
+            try:
+                holder = _read(self._experiment)
+                if holder and holder["token"] != self._token:
+                    self._taken_over = True
+                    return
+                self._beat()
+            except (StorageUnavailable, *ABSENT) as error:
+                logger.warning("The driver's lease was not renewed: %s", error)

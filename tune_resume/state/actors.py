@@ -1,0 +1,65 @@
+"""The side of a save or a restore that runs inside a trial's actor."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from tune_resume.checkpoint.manifest import FileEntry
+from tune_resume.checkpoint.writer import Chunks
+from tune_resume.state.format.document import StateFiles
+from tune_resume.state.remote import Remote
+from tune_resume.state.request import Request, as_names
+from tune_resume.state.rng import set_rng_state
+from tune_resume.state.tracker import LiveState
+from tune_resume.storage.layout import PACKAGE_DIR
+
+ATTRIBUTE = "_tune_resume_state"
+Files = dict[str, np.ndarray]  # arrays of bytes, which Ray passes without a copy
+
+
+class ActorState:
+    def __init__(self, instance: Any, remote: Remote) -> None:
+        self._instance, self._remote = instance, remote
+
+    def roots(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self._instance).items() if k != ATTRIBUTE and not k.startswith("__ray")}
+
+    def note_setup(self, not_saved: tuple[str, ...]) -> None:
+        own = as_names(getattr(self._instance, "not_saved", ()))
+        self._state = LiveState((*not_saved, *own), True, self._remote, self._instance)
+        self._state.note_setup(self.roots())
+
+    def refusals(self) -> dict[str, str]:
+        return self._state.refusals(self.roots())
+
+    def capture(self) -> tuple[Files, list[str], dict[str, str]]:
+        capture, refusals = self._state.capture_what_can_be(self.roots())
+        capture.write(writer := _InMemory())
+        return writer.files, capture.pickled, refusals
+
+    def prepare(self, data: Files, request: Request) -> tuple[list[str], list[str]]:
+        files = {name: array.tobytes() for name, array in data.items()}
+        stored = StateFiles(lambda name: io.BytesIO(files[name]), frozenset(files))
+        plan, self._carry_out = self._state.prepare(self.roots(), stored, request, {})
+        return plan.problems, plan.notes
+
+    def carry_out(self) -> None:
+        generators = self._carry_out(roots := self.roots())
+        del self._carry_out
+        for name in self.roots().keys() - roots.keys():
+            del vars(self._instance)[name]
+        vars(self._instance).update(roots)
+        if generators:
+            set_rng_state(generators)
+
+
+class _InMemory:
+    def __init__(self) -> None:
+        self.files: Files = {}
+
+    def write(self, name: str, chunks: Chunks) -> None:
+        self.files[name.removeprefix(f"{PACKAGE_DIR}/")] = np.frombuffer(b"".join(chunks()), np.uint8)
+
+    def write_from_setup(self, name: str, chunks: Chunks, entry: FileEntry, is_input: bool) -> None:
+        self.write(name, chunks)

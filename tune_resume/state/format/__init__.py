@@ -1,0 +1,1 @@
+"""The stored form of the state. No torch, no pickle."""

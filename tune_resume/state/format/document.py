@@ -1,0 +1,125 @@
+"""Read the automatic state's JSON and safetensors files. Nothing that they name is imported or run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from io import SEEK_END, BufferedIOBase
+from typing import Any
+
+from tune_resume.checkpoint.verify import Verified
+from tune_resume.errors import CheckpointDamaged, UnsupportedVersion
+from tune_resume.storage.layout import PACKAGE_DIR
+
+FORMAT = 1
+DOCUMENT = "state.json"
+SHARED_KEY = "array"  # in a file of one array, so that its bytes do not depend on the attribute's name
+ROOTS, GENERATORS = 0, 1  # the first two nodes
+
+Node = dict[str, Any]
+
+
+def target(value: Any) -> int | None:
+    """The number of the node that a stored value refers to. None for a plain value."""
+    return int(value[0]) if type(value) is list else None
+
+
+def row_of(value: Any) -> int | None:
+    """The number of the long container's item that a stored value refers to, if it does."""
+    return value.get("row") if type(value) is dict else None
+
+
+def join(path: str, label: str) -> str:
+    # The limit keeps the paths along a long chain of objects linear in size.
+    return (path + label).lstrip(".") if len(path) < 400 else path
+
+
+def actor_folder(number: int) -> str:
+    return f"actor-{number}/"
+
+
+def describe(node: Node) -> str:
+    name = str(node.get("class", node["kind"])).rpartition(":")[2]
+    if "shape" in node:
+        return f"{node.get('dtype', name)} {'unbuilt' if node['shape'] is None else node['shape']}"
+    if "length" in node:
+        return f"{name} of {node['length']:,}"
+    return f"pickled {name}" if node["kind"] == "pickle" else str(node.get("name", name))
+
+
+class StateFiles:
+    def __init__(self, open_file: Callable[[str], BufferedIOBase], names: frozenset[str]) -> None:
+        self._open, self.names = open_file, names
+        document = json.loads(self.read(DOCUMENT))
+        if document["format"] > FORMAT:
+            raise UnsupportedVersion(
+                f"The checkpoint's state has format version {document['format']}; this release reads up "
+                f"to {FORMAT}. Upgrade tune_resume."
+            )
+        self.nodes: list[Node] = document["nodes"]
+        self.setup: list[Node] = document["setup"]
+        self.file_of: dict[str, str] = document["arrays"]
+        self._headers: dict[str, tuple[int, dict[str, Any]]] = {}
+
+    @classmethod
+    def of(cls, verified: Verified) -> StateFiles:
+        prefix = f"{PACKAGE_DIR}/"
+        names = frozenset(
+            name.removeprefix(prefix) for name in verified.manifest.files if name.startswith(prefix)
+        )
+        return cls(lambda name: (verified.folder / PACKAGE_DIR / name).open("rb"), names)
+
+    def lift(self, path: str) -> None:
+        """Let a nested value, such as "agent.model", be asked for as if it were an attribute."""
+        value, rest = [ROOTS], f".{path}"
+        while rest and (number := target(value)) is not None:
+            parts = self.nodes[number]["parts"]
+            labels = [label for label in parts if rest.startswith(label) and rest[len(label) :][:1] in ".["]
+            if not labels:
+                return
+            value, rest = parts[label := max(labels, key=len)], rest[len(label) :]
+        if not rest:
+            self.nodes[ROOTS]["parts"][f".{path}"] = value
+
+    def of_actor(self, number: int) -> StateFiles:
+        folder = actor_folder(number)
+        names = frozenset(name.removeprefix(folder) for name in self.names if name.startswith(folder))
+        return StateFiles(lambda name: self.open(folder + name), names)
+
+    def open(self, name: str) -> BufferedIOBase:
+        if name not in self.names:
+            raise CheckpointDamaged(f"its manifest does not list {PACKAGE_DIR}/{name}")
+        return self._open(name)
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def _header(self, name: str) -> tuple[int, dict[str, Any]]:
+        if name not in self._headers:
+            with self.open(name) as file:
+                length = int.from_bytes(file.read(8), "little")
+                if length > file.seek(0, SEEK_END):
+                    raise CheckpointDamaged(f"{PACKAGE_DIR}/{name} is not a safetensors file")
+                file.seek(8)
+                self._headers[name] = 8 + length, json.loads(file.read(length))
+        return self._headers[name]
+
+    def entry(self, array: str) -> dict[str, Any]:
+        header = self._header(self.file_of[array])[1]
+        return dict(header[array if array in header else SHARED_KEY])
+
+    def span(self, array: str) -> tuple[int, int]:
+        """Where an array's bytes start in its file, and how many they are."""
+        start, end = self.entry(array)["data_offsets"]
+        return self._header(self.file_of[array])[0] + start, end - start
+
+    def read_into(self, array: str, memory: Any, skip: int = 0) -> None:
+        """Fill a flat buffer of bytes, from `skip` bytes into the array."""
+        start, size = self.span(array)
+        with self.open(self.file_of[array]) as file:
+            file.seek(start + skip)
+            if skip + len(memory) > size or file.readinto(memory) != len(memory):
+                raise CheckpointDamaged(
+                    f"{PACKAGE_DIR}/{self.file_of[array]} holds too few bytes for {array}"
+                )

@@ -1,0 +1,160 @@
+"""What a checkpoint's automatic state holds, attribute by attribute. Needs no torch and unpickles nothing."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tune_resume.checkpoint.verify import BLOCK, open_verified
+from tune_resume.errors import CheckpointDamaged
+from tune_resume.state.format.document import DOCUMENT, Node, StateFiles, describe, join, target
+from tune_resume.storage.path import StoragePath
+
+_LEFT_OUT = ("left_out", "lock", "logger", "owner")
+_NUMERIC = {
+    "bool",
+    "float16",
+    "float32",
+    "float64",
+    *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+}
+
+
+@dataclass(frozen=True)
+class Item:
+    description: str
+    size: int  # of its arrays, in bytes
+    digest: str  # equal if and only if the values are
+
+
+Entry = tuple[str, Item, Callable[[], list[Any]]]
+
+
+def list_contents(checkpoint: StoragePath) -> dict[str, Item]:
+    """By dotted path. Raises `CheckpointDamaged` if the checkpoint is."""
+    with open_verified(checkpoint) as verified:
+        try:
+            return {path: item for path, item, _ in _entries(StateFiles.of(verified), "")}
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise CheckpointDamaged(
+                f"{checkpoint.name}'s {DOCUMENT} is not a saved state: {error!r}"
+            ) from None
+
+
+def read_values(checkpoint: StoragePath, paths: set[str]) -> dict[str, list[Any]]:
+    """What is behind some of the items, for a comparison that is looser than their digests'."""
+    with open_verified(checkpoint) as verified:
+        return {path: read() for path, _, read in _entries(StateFiles.of(verified), "") if path in paths}
+
+
+def _entries(files: StateFiles, prefix: str) -> Iterator[Entry]:
+    nodes, paths = files.nodes, _paths(files.nodes)
+    for number, node in enumerate(nodes):
+        path, parts, kind = prefix + paths[number], node["parts"], node["kind"]
+        plain = {label: value for label, value in parts.items() if target(value) is None}
+        if kind == "actor":
+            yield from _entries(files.of_actor(number), f"{path}.")
+        elif kind in _LEFT_OUT:
+            yield path, Item(f"{describe(node)}, not saved", 0, _digest(kind)), list
+        elif "data" in node or "view" in node or "columns" in node:
+            yield path, _array_item(files, node, paths, plain), partial(_arrays, files, node)
+            parts = {label: value for label, value in parts.items() if label not in plain}
+        elif kind in ("list", "set", "deque") and len(plain) == len(parts):
+            shown = ", ".join(_show(value) for label, value in plain.items() if label[0] == "[")
+            same = sorted(map(repr, plain.values())) if kind == "set" else plain
+            item = Item(_shorten(f"{describe(node)} [{shown}]"), 0, _digest(kind, same))
+            yield path, item, partial(_numbers, *plain.values())
+            continue
+        elif number > 1 and (not parts or kind in ("module", "optimizer", "object", "keras")):
+            yield path, Item(describe(node), 0, _digest(describe(node))), list
+        for label, value in parts.items():
+            slot, inner = prefix + _slot(nodes, paths, number, label), target(value)
+            if inner is None and not label.endswith(":key"):
+                yield slot, Item(_shorten(_show(value)), 0, _digest(value)), partial(_numbers, value)
+            elif inner is not None and slot != prefix + paths[inner] and not label.endswith(":key"):
+                yield slot, Item(f"the same as {prefix}{paths[inner]}", 0, _digest(paths[inner])), list
+
+
+def _paths(nodes: list[Node]) -> list[str]:
+    """As stored, except that an optimizer's entries are named after their parameters."""
+    paths = [node["path"] for node in nodes]
+    for number, node in enumerate(nodes):
+        for label, value in node["parts"].items():
+            inner = target(value)
+            if inner is not None and inner > number and nodes[inner]["path"] == join(node["path"], label):
+                paths[inner] = _slot(nodes, paths, number, label)
+    return paths
+
+
+def _slot(nodes: list[Node], paths: list[str], number: int, label: str) -> str:
+    key = target(nodes[number]["parts"].get(label + ":key"))
+    if key is not None and not nodes[key]["path"].endswith(":key"):
+        label = f"[{nodes[key]['path']}]"
+    return join(paths[number], label)
+
+
+def _array_item(files: StateFiles, node: Node, paths: list[str], plain: dict[str, Any]) -> Item:
+    description, view = describe(node), node.get("view")
+    digest = xxhash.xxh3_128(_digest(description, plain, node.get("columns")).encode())
+    size, block = 0, memoryview(bytearray(BLOCK))
+    if view:
+        description += f", a view of {paths[view['of']]}"
+        digest.update(_digest(view["offset"], view["strides"]).encode())
+    for name in (files.nodes[view["of"]] if view else node).get("data", ()):
+        length = files.span(name)[1]
+        for start in range(0, length, BLOCK):
+            files.read_into(name, piece := block[: min(BLOCK, length - start)], start)
+            digest.update(piece)
+        size += 0 if view else length
+    if not view and node.get("shape") in ([], [1]) and node["dtype"] in _NUMERIC:
+        description += f" = {np.frombuffer(block, node['dtype'], 1)[0]}"
+    if plain.get(".requires_grad") is False and node["class"].endswith("Parameter"):
+        description += ", frozen"
+    return Item(description, size, digest.hexdigest())
+
+
+def _arrays(files: StateFiles, node: Node) -> list[Any]:
+    arrays: list[Any] = []
+    for name in (files.nodes[node["view"]["of"]] if "view" in node else node).get("data", ()):
+        files.read_into(name, raw := np.empty(files.span(name)[1], np.uint8))
+        dtype = files.entry(name)["dtype"]
+        if dtype == "BF16":
+            arrays.append((raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32))
+        else:
+            arrays.append(raw.view(f"f{int(dtype[1:]) // 8}") if dtype in ("F16", "F32", "F64") else raw)
+    return arrays
+
+
+def _numbers(*values: Any) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, dict) and "tuple" in value:
+            found += _numbers(*value["tuple"])
+        elif isinstance(value, dict) and "numpy" in value and value["numpy"][0] in _NUMERIC:
+            found.append(np.frombuffer(bytes.fromhex(value["numpy"][1]), value["numpy"][0])[0])
+        else:
+            found.append(value)
+    return found
+
+
+def _digest(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
+
+
+def _show(value: Any) -> str:
+    if not isinstance(value, dict):
+        return repr(value)
+    ((tag, body),) = value.items()
+    if tag == "tuple":
+        return f"({', '.join(map(_show, body))})"
+    if tag == "numpy" and body[0] in _NUMERIC:
+        return f"{body[0]}({_numbers(value)[0]})"
+    return body if tag in ("float", "int") else f"{tag.replace('_', ' ')} {_show(body)}"
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= 72 else f"{text[:69]}..."

@@ -1,0 +1,103 @@
+"""The global random generators of Python, NumPy, torch, CUDA and Keras."""
+
+import random
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from tune_resume.state import gradients
+
+
+def seed_everything(seed: int) -> None:
+    """Imports no framework. torch is seeded when it is first imported, as in the middle of `setup`."""
+    seed %= 2**32
+    if tensorflow := sys.modules.get("tensorflow"):
+        tensorflow.random.set_seed(seed)
+    if "keras" in sys.modules:
+        _keras_globals().set_global_attribute(_KERAS_GENERATOR, None)  # remade from Python's generator
+    random.seed(seed)
+    np.random.seed(seed)
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SeedTorchOnImport)]
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    else:
+        sys.meta_path.insert(0, _SeedTorchOnImport(seed))
+
+
+class _SeedTorchOnImport:
+    def __init__(self, seed: int) -> None:
+        self._seed, self._searching = seed, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._searching = False
+        if spec:
+            run = spec.loader.exec_module
+
+            def run_and_seed(torch: Any) -> None:
+                before = random.getstate()  # so that it does not matter whether torch was imported already
+                run(torch)
+                random.setstate(before)
+                torch.manual_seed(self._seed)
+                gradients.watch()
+
+            spec.loader.exec_module = run_and_seed
+        return spec
+
+
+_KERAS_GENERATOR = "global_seed_generator"
+
+
+def _keras_globals() -> Any:
+    return sys.modules["keras.src.backend.common.global_state"]
+
+
+def get_rng_state() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    state = {
+        "python": [version, np.array(words, np.uint32), gauss],
+        "numpy": np.random.get_state(legacy=False),
+    }
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state_all()
+    if "keras" in sys.modules and (generator := _keras_globals().get_global_attribute(_KERAS_GENERATOR)):
+        state["keras"] = np.array(generator.state.numpy())
+    return state
+
+
+def end_step() -> None:
+    """cuDNN's RNN dropout has a hidden generator, which is seeded anew whenever CUDA's is set. A save or a
+    restore does that, so every step does, or the numbers would depend on when the saves fall."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    if "keras" in state:
+        import keras
+
+        generator = keras.random.SeedGenerator(0)
+        generator.state.assign(state["keras"])
+        _keras_globals().set_global_attribute(_KERAS_GENERATOR, generator)
+    elif "keras" in sys.modules:
+        _keras_globals().set_global_attribute(_KERAS_GENERATOR, None)
+    if "torch" in state:
+        import torch
+
+        torch.set_rng_state(state["torch"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.init()  # or the seeding that torch has put off would come after this
+            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(state["numpy"])

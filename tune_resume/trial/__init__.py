@@ -1,0 +1,1 @@
+"""Saves and restores one trial, in the worker. No Ray."""

@@ -1,0 +1,23 @@
+"""The seed that a trial's `setup` runs under."""
+
+import re
+import zlib
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from tune_resume.storage.path import StoragePath
+
+
+def choose_seed(
+    config: Mapping[str, Any], given: object, folder: StoragePath | None, trial_id: str | None
+) -> int:
+    """`config["seed"]`, else the given one, else the trial's number in its search, else 0."""
+    for candidate in (config.get("seed"), given):
+        if isinstance(candidate, Integral):
+            return int(candidate) % 2**32
+    if folder is None or trial_id is None:
+        return 0
+    # Trial ids are random. The number that follows one in Ray's folder names is the same in every run.
+    numbered = re.search(rf"{re.escape(trial_id)}_(\d+)", folder.name)
+    return int(numbered[1]) if numbered else zlib.crc32(trial_id.encode())

@@ -1,0 +1,61 @@
+"""SIGTERM, as SLURM and Kubernetes send it: a little time to save, then an exit."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, NoReturn
+
+from tune_resume.log import logger
+
+SAVE_WITHIN_S = 10.0
+EXIT_WITHIN_S = 18.0
+EXIT_CODE = 128 + signal.SIGTERM
+
+
+class Preemption:
+    _users_handler: Any = None
+
+    @classmethod
+    def note_users_handler(cls) -> None:
+        """`ray.init` replaces it, so look as early as possible, and again later."""
+        handler = signal.getsignal(signal.SIGTERM)
+        module = getattr(handler, "__module__", "") or ""
+        if not module.startswith(("ray.", "tune_resume.")):
+            cls._users_handler = handler if callable(handler) else None
+
+    def __init__(self) -> None:
+        self._deadline: float | None = None
+        # A driver that is stuck on storage or on a dying cluster has nothing left to record.
+        self._backstop = threading.Timer(EXIT_WITHIN_S, os._exit, [EXIT_CODE])
+        self._backstop.daemon = True
+        self._previous: Any = None
+        if threading.current_thread() is threading.main_thread():
+            self.note_users_handler()
+            self._previous = signal.signal(signal.SIGTERM, self._receive)
+
+    @property
+    def under_way(self) -> bool:
+        return self._deadline is not None
+
+    @property
+    def out_of_time(self) -> bool:
+        return self._deadline is not None and time.monotonic() > self._deadline
+
+    def close(self) -> None:
+        self._backstop.cancel()
+        if self._previous is not None and signal.getsignal(signal.SIGTERM) == self._receive:
+            signal.signal(signal.SIGTERM, self._previous)
+
+    def leave(self) -> NoReturn:
+        logger.warning("The search is recorded. Resume it to go on.")
+        if handler := Preemption._users_handler:
+            handler(signal.SIGTERM, None)
+        raise SystemExit(EXIT_CODE)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + SAVE_WITHIN_S
+            self._backstop.start()
+            logger.warning("SIGTERM: running trials have %g s to end their step and save.", SAVE_WITHIN_S)
