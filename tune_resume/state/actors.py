@@ -19,11 +19,16 @@ Files = dict[str, np.ndarray]  # arrays of bytes, which Ray passes without a cop
 
 
 class ActorState:
-    def __init__(self, instance: Any, remote: Remote) -> None:
-        self._instance, self._remote = instance, remote
+    def __init__(self, instance: Any, remote: Remote, ray_prefix: str) -> None:
+        """Attributes whose names start with `ray_prefix` are Ray's own, and are not saved."""
+        self._instance, self._remote, self._ray_prefix = instance, remote, ray_prefix
 
     def roots(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self._instance).items() if k != ATTRIBUTE and not k.startswith("__ray")}
+        return {
+            k: v
+            for k, v in vars(self._instance).items()
+            if k != ATTRIBUTE and not k.startswith(self._ray_prefix)
+        }
 
     def note_setup(self, not_saved: tuple[str, ...]) -> None:
         own = as_names(getattr(self._instance, "not_saved", ()))

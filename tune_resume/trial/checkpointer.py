@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,15 +26,9 @@ from tune_resume.state.tracker import LiveState
 from tune_resume.storage.path import StoragePath
 from tune_resume.storage.records import to_json
 from tune_resume.trial import provenance
+from tune_resume.trial.progress import Progress
 
 AUTOMATIC_SAVES_KEPT = 2  # so that the ladder has one to fall back on
-
-
-@dataclass
-class Progress:
-    iteration: int = 0
-    counters: dict[str, Any] = field(default_factory=dict)
-    result: dict[str, Any] | None = None
 
 
 class Subject(Protocol):

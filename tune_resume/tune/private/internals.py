@@ -25,7 +25,7 @@ from tune_resume.log import logger
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
 from tune_resume.storage.records import to_json
-from tune_resume.trial.checkpointer import Progress
+from tune_resume.trial.progress import Progress
 
 TESTED = ((2, 44), (2, 61))
 

@@ -11,12 +11,13 @@ from ray.train._internal.session import get_session
 
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
-from tune_resume.trial.checkpointer import Progress
+from tune_resume.trial.progress import Progress
 from tune_resume.tune.private.checkpoints import is_training_result, path_of, training_result
 from tune_resume.tune.private.frames import ray_frames
 
 COUNTERS = {"time_total_s": "_time_total", "timesteps_total": "_timesteps_total"}
 COUNTERS |= {"episodes_total": "_episodes_total"}
+ACTOR_ATTRIBUTE_PREFIX = "__ray"
 LATE_TRAINABLE_ATTRIBUTES = {"_monitor"}  # Ray sets these after `setup`
 
 
@@ -64,12 +65,12 @@ def reissue(trainable: Any, result: dict[str, Any]) -> dict[str, Any]:
     return trainable._last_result
 
 
-def made_here(actor: Any) -> bool:
+def is_own_actor(actor: Any) -> bool:
     """Whether this process made the actor, and did not detach it."""
     return bool(actor._ray_original_handle) and not actors(actor._actor_id.hex()).get("IsDetached")
 
 
-def call_in(actor: Any, function: Any, *arguments: Any) -> Any:
+def call_in_actor(actor: Any, function: Any, *arguments: Any) -> Any:
     """Runs `function(instance, *arguments)` in the actor's process."""
     return actor.__ray_call__.remote(function, *arguments)
 

@@ -1,4 +1,7 @@
-"""The Ray actors that a trial made: reach them to save and restore them, and end them with the trial."""
+"""The Ray actors that a trial created: call them to save and restore them, and kill them with the trial.
+
+`Loop` uses this module outside Tune too, so it imports Ray only after it has seen an actor handle.
+"""
 
 import sys
 from typing import Any
@@ -6,70 +9,81 @@ from typing import Any
 from tune_resume.errors import CannotResume, SaveFailed, TuneResumeError
 from tune_resume.state.actors import ATTRIBUTE, ActorState
 
-
-def _in_actor(instance: Any, timeout_s: float, method: str, *arguments: Any) -> Any:
-    if method == "note_setup":
-        vars(instance)[ATTRIBUTE] = ActorState(instance, ChildActors(timeout_s))
-    if ATTRIBUTE not in vars(instance):
-        raise CannotResume("it has restarted since setup, and lost its state")
-    return getattr(vars(instance)[ATTRIBUTE], method)(*arguments)
+DEFAULT_TIMEOUT_S = 60.0
+_METHODS_OF_A_SAVE = ("capture", "refusals")
 
 
 class ChildActors:
-    """Imports Ray only once it meets a handle, and by then Ray is in use."""
-
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         self._timeout_s = timeout_s
-        self._met: dict[int, Any] = {}  # the handles that it owns, by id
-        self._starting: dict[int, list[Any]] = {}
+        self._owned: dict[int, Any] = {}  # handles, by their `id`
+        self._pending_setups: dict[int, list[Any]] = {}  # `note_setup` calls not yet waited for, likewise
 
     def owns(self, handle: Any) -> bool:
         """False for an actor that was passed in, looked up by name or detached: others may share it."""
-        from tune_resume.tune.private.worker import made_here
+        from tune_resume.tune.private import worker
 
-        if id(handle) not in self._met and made_here(handle):
-            self._met[id(handle)] = handle
-        return id(handle) in self._met
+        if id(handle) not in self._owned and worker.is_own_actor(handle):
+            self._owned[id(handle)] = handle
+        return id(handle) in self._owned
 
     def call(self, handle: Any, name: str, method: str, *arguments: Any) -> Any:
+        """Run a method of `ActorState` inside the actor. `name` is the actor's attribute, for errors."""
         import ray
 
-        from tune_resume.tune.private.worker import call_in
+        from tune_resume.tune.private import worker
 
-        answer = call_in(handle, _in_actor, self._timeout_s, method, *arguments)
+        answer = worker.call_in_actor(
+            handle, _run_in_actor, self._timeout_s, worker.ACTOR_ATTRIBUTE_PREFIX, method, *arguments
+        )
         if method == "note_setup":
-            self._starting[id(handle)] = [answer]  # the trial need not wait while the actor starts
+            self._pending_setups[id(handle)] = [answer]  # the trial need not wait while the actor starts
             return None
-        failure = SaveFailed if method in ("capture", "refusals") else CannotResume
+        pending_setup = self._pending_setups.pop(id(handle), [])
+        error_class = SaveFailed if method in _METHODS_OF_A_SAVE else CannotResume
         try:
-            return ray.get([*self._starting.pop(id(handle), ()), answer], timeout=self._timeout_s)[-1]
+            answers = ray.get([*pending_setup, answer], timeout=self._timeout_s)
         except ray.exceptions.GetTimeoutError:
-            raise failure(
+            raise error_class(
                 f"The actor {name} did not answer within {self._timeout_s:g} s. It may be stuck, "
                 f"or waiting for resources. Raise actor_timeout_s, or list {name!r} in not_saved."
             ) from None
         except (ray.exceptions.RayActorError, TuneResumeError) as error:
-            raise failure(
-                f"The actor {name} failed: {getattr(error, 'cause', None) or error}\n"
-                "The earlier checkpoints are whole; resume from them."
+            cause = getattr(error, "cause", None) or error
+            raise error_class(
+                f"The actor {name} failed: {cause}\nThe earlier checkpoints are intact; resume from them."
             ) from None
+        return answers[-1]
 
-    def end(self, roots: dict[str, Any]) -> None:
-        """Those in `not_saved`, and those made after setup, end too."""
+    def kill_all(self, roots: dict[str, Any]) -> None:
+        """Kill the trial's own actors, including those in `not_saved` and those created after `setup`."""
         ray = sys.modules.get("ray")
         if ray is None or not ray.is_initialized():
             return
-        for obj in _near(roots):
-            if isinstance(obj, ray.actor.ActorHandle):
-                self.owns(obj)
-        while self._met:
-            ray.kill(self._met.popitem()[1])
+        for value in _attributes_and_their_items(roots):
+            if isinstance(value, ray.actor.ActorHandle):
+                self.owns(value)  # adds it to `_owned`, if it is the trial's
+        while self._owned:
+            _, handle = self._owned.popitem()
+            ray.kill(handle)
 
 
-def _near(roots: dict[str, Any]) -> list[Any]:
-    """The attributes and their items. Ray itself ends a deeper actor when its last handle goes."""
-    found = list(roots.values())
+def _run_in_actor(instance: Any, timeout_s: float, ray_prefix: str, method: str, *arguments: Any) -> Any:
+    # The prefix is an argument because importing it would make every child actor import Ray Tune.
+    if method == "note_setup":
+        vars(instance)[ATTRIBUTE] = ActorState(instance, ChildActors(timeout_s), ray_prefix)
+    if ATTRIBUTE not in vars(instance):
+        raise CannotResume("it has restarted since setup, and lost its state")
+    actor_state = vars(instance)[ATTRIBUTE]
+    return getattr(actor_state, method)(*arguments)
+
+
+def _attributes_and_their_items(roots: dict[str, Any]) -> list[Any]:
+    """One level is enough: Ray itself kills a more deeply held actor when its last handle is dropped."""
+    values = list(roots.values())
     for value in roots.values():
-        if type(value) in (list, tuple, dict):
-            found += value.values() if isinstance(value, dict) else value
-    return found
+        if type(value) is dict:
+            values.extend(value.values())
+        elif type(value) in (list, tuple):
+            values.extend(value)
+    return values

@@ -120,7 +120,7 @@ class ResumableTrainable(tune.Trainable):
                 trial.keeper.finish()
                 super().stop()
             finally:
-                trial.actors.end(trial.roots())
+                trial.actors.kill_all(trial.roots())
 
 
 def _overrides(trainable: ResumableTrainable, name: str) -> bool:
@@ -200,7 +200,7 @@ class _Trial:
 
     def set_up_again(self, seed: int) -> None:
         self._trainable.cleanup()
-        self.actors.end(self.roots())
+        self.actors.kill_all(self.roots())
         self.put({name: value for name, value in self.roots().items() if name not in self._made_by_setup})
         self._set_up(seed)
 
