@@ -17,18 +17,19 @@ from tune_resume.errors import (
 )
 
 if TYPE_CHECKING:
+    from tune_resume.loop import Loop
     from tune_resume.state.load import load
     from tune_resume.testing.check_resume import check_resume
-    from tune_resume.trial.loop import Loop
     from tune_resume.tune.driver.hyperband import SafeBOHB, SafeHyperBand
     from tune_resume.tune.driver.wrapper import SafeScheduler
     from tune_resume.tune.worker.trainable import ResumableTrainable
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that `import tune_resume` pays for neither Ray nor torch.
-_HOMES = {
-    "Loop": "trial.loop",
+# The module of each name that is imported on first use, so that `import tune_resume` loads neither Ray
+# nor torch.
+_LAZY_MODULES = {
+    "Loop": "loop",
     "ResumableTrainable": "tune.worker.trainable",
     "SafeBOHB": "tune.driver.hyperband",
     "SafeHyperBand": "tune.driver.hyperband",
@@ -59,6 +60,22 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'tune_resume' has no attribute {name!r}")
-    return getattr(import_module(f"tune_resume.{_HOMES[name]}"), name)
+    module = import_module(f"tune_resume.{_LAZY_MODULES[name]}")
+    return _with_public_path(getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _with_public_path(class_or_function: Any) -> Any:
+    """Make pickles name it `tune_resume.X`, so that they still load after its module has moved."""
+    class_or_function.__module__ = __name__
+    return class_or_function
+
+
+for _name in __all__:
+    if _name not in _LAZY_MODULES:
+        _with_public_path(globals()[_name])

@@ -1,10 +1,10 @@
-"""The package's logger. Its messages are part of the promise, so they show without any set-up."""
+"""The package's logger. It reports lost progress, so its messages show even if logging is not set up."""
 
 import logging
 import sys
 
 
-class _UnlessConfigured(logging.Handler):
+class _FallbackHandler(logging.Handler):
     """Prints only while the user has set up no logging of their own."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -13,6 +13,6 @@ class _UnlessConfigured(logging.Handler):
 
 
 logger = logging.getLogger("tune_resume")
-logger.addHandler(_UnlessConfigured())
+logger.addHandler(_FallbackHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)

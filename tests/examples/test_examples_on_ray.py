@@ -66,8 +66,8 @@ class Crashing(lost_replay_buffer.Agent):
     def step(self):
         marker = Path(self.config["marker"])
         if self.iteration == 5 and not marker.exists():
-            self._resumable.keeper.wait()  # so that it is known which save was the last
-            saved = read_manifest(checkpoints(self._resumable.keeper.folder)[0]).training_iteration
+            self._resumable.checkpointer.saver.wait()  # so that it is known which save was the last
+            saved = read_manifest(checkpoints(self._resumable.checkpointer.folder)[0]).training_iteration
             marker.write_text(f"{saved} {pid_of(self.buffer)} {pid_of(self.learner)}")
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step()

@@ -176,7 +176,7 @@ def test_a_full_disk_says_so_and_leaves_the_earlier_checkpoint(in_trial, monkeyp
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(SaveFailed, match="No space left.*earlier checkpoints are whole"),
+        pytest.raises(SaveFailed, match="No space left.*earlier checkpoints are intact"),
     ):
         patch.setattr(os, "fsync", full)
         walk.save()
@@ -211,7 +211,7 @@ def test_with_no_intact_checkpoint_it_starts_again_loudly_and_repeats_itself(in_
 
 
 @pytest.mark.parametrize("kind", ["a path with ..", "another file system"])
-def test_the_ladder_works_in_any_storage_that_ray_takes(in_trial, tmp_path, kind):
+def test_the_fallback_works_in_any_storage_that_ray_takes(in_trial, tmp_path, kind):
     (tmp_path / "store").mkdir()
     where = {"storage_path": f"{tmp_path}/store/../store"}
     if kind == "another file system":
@@ -226,7 +226,9 @@ def test_the_ladder_works_in_any_storage_that_ray_takes(in_trial, tmp_path, kind
     damage(tmp_path / "store/exp/a/checkpoint_000001", "cut")
     (walk := Walk({}, storage=storage)).restore(pointer)
     again = walk.train()
-    assert again["mean"] == second["mean"] and "(kept as damaged_checkpoint_000001)" in again["resume_note"]
+    assert (
+        again["mean"] == second["mean"] and "(renamed to damaged_checkpoint_000001)" in again["resume_note"]
+    )
 
 
 def test_a_data_set_in_the_config_stays_out_of_the_manifest(tmp_path):
@@ -234,7 +236,7 @@ def test_a_data_set_in_the_config_stays_out_of_the_manifest(tmp_path):
     assert read_manifest(StoragePath.at(tmp_path)).config == {"data": "<ndarray of shape (1000, 1000)>"}
 
 
-def test_a_mismatch_does_not_fall_down_the_ladder(in_trial, tmp_path):
+def test_a_mismatch_does_not_fall_back_to_an_older_checkpoint(in_trial, tmp_path):
     (walk := in_trial()).train()
     walk.save()
     with pytest.raises(StateMismatch, match=r"(?s)position.*config\['size'\] absent -> 7"):
@@ -242,9 +244,9 @@ def test_a_mismatch_does_not_fall_down_the_ladder(in_trial, tmp_path):
     assert (tmp_path / "exp/a/checkpoint_000000").is_dir()
 
 
-def test_another_trials_checkpoint_is_taken_over_once(in_trial):
-    means(rival := in_trial(name="b", seed=3), 2)
-    pointer, straight = rival.save(), means(rival, 2)
+def test_another_trials_checkpoint_is_copied_once(in_trial):
+    means(other := in_trial(name="b", seed=3), 2)
+    pointer, straight = other.save(), means(other, 2)
     (walk := in_trial()).restore(pointer)
     result = walk.train()
     assert (result["mean"], result["restored_from"]) == (straight[0], pointer.checkpoint.path)

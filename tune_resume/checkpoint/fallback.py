@@ -1,8 +1,8 @@
-"""The restore ladder: a trial's newest intact checkpoint, else the one before, else step 0, loudly."""
+"""Picks what a trial resumes from: its newest intact checkpoint, else the one before, else nothing."""
 
+import functools
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,103 +12,135 @@ from tune_resume.checkpoint.verify import find_damage
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.path import StoragePath
 
-# A store that has only just come back can answer "not found" for what it holds.
-SECOND_LOOK_S = 2.0
+# An object store that has just recovered can answer "not found" for a file that it holds. So a remote
+# checkpoint that looks damaged is tried once more, after this long.
+REMOTE_RECHECK_S = 2.0
 
+# Verifies a checkpoint, then loads it. Returns None, and loads nothing, if this package did not write it.
 Load = Callable[[StoragePath], Manifest | None]
 
 
 @dataclass
 class RestoreOutcome:
-    checkpoint: StoragePath | None = None  # None for step 0
-    manifest: Manifest | None = None  # None for a checkpoint from before this package, not yet loaded
-    adopted: bool = False  # it is another trial's
-    unreported: bool = False  # it is newer than any that Ray knows, so its result may have been missed
-    passed_over: list[str] = field(default_factory=list)
+    checkpoint: StoragePath | None = None  # None if the trial starts from step 0
+    manifest: Manifest | None = None  # None if this package did not write it; the caller must then load it
+    is_from_another_trial: bool = False  # as after a PBT exploit
+    is_unknown_to_ray: bool = False  # newer than Ray's records, so the driver may have missed its result
+    skipped: list[str] = field(default_factory=list)  # what was wrong with each one that was not used
 
 
 class CheckpointSelector:
-    """`pointer` is the checkpoint that Ray's records name, if any."""
+    """The trial's folder decides. `rays_checkpoint`, the one that Ray's records name, can be stale."""
 
     def __init__(
-        self, trial: StoragePath, identity: Identity, pointer: StoragePath | None, config: dict[str, Any]
+        self,
+        folder: StoragePath,
+        identity: Identity,
+        rays_checkpoint: StoragePath | None,
+        config: dict[str, Any],
     ) -> None:
-        self._trial, self._identity, self._pointer, self._config = trial, identity, pointer, config
+        self._folder = folder
+        self._identity = identity
+        self._config = config
+        # Ray's checkpoint is either this trial's own, or another trial's that this one is to copy.
+        self._recorded: StoragePath | None = None
+        self._other_trials: StoragePath | None = None
+        if rays_checkpoint and rays_checkpoint.parent.path == folder.path:
+            self._recorded = rays_checkpoint
+        else:
+            self._other_trials = rays_checkpoint
 
     def likely_seed(self) -> int | None:
-        """The seed of the checkpoint that `descend` will load, if that proves intact."""
-        if (source := self._source()) and (manifest := _peek(source)):
-            damage = find_damage(source, manifest)
-            if all(manifest.files[item.name].from_setup for item in damage):
+        """The seed of the checkpoint that `load_newest_intact` will load, if that one is intact."""
+        to_copy = self._checkpoint_to_copy()
+        manifest = _manifest_or_none(to_copy) if to_copy else None
+        if to_copy and manifest:
+            damage = find_damage(to_copy, manifest)
+            if all(manifest.files[item.name].from_setup for item in damage):  # `setup` may rebuild those
                 return manifest.seed
-        return newest.seed if (newest := self._newest()) else None
+        newest = self._newest_own_manifest()
+        return newest.seed if newest else None
 
-    def descend(self, load: Load) -> RestoreOutcome:
-        """`load` verifies before it touches anything. Only damage leads down: other errors pass through."""
-        landing = RestoreOutcome()
-        if source := self._source():
+    def load_newest_intact(self, load: Load) -> RestoreOutcome:
+        """Only `CheckpointDamaged` leads to an older checkpoint. Any other error is passed on."""
+        skipped = []
+        if to_copy := self._checkpoint_to_copy():
             try:
-                return RestoreOutcome(source, _twice_if_remote(load, source), adopted=True)
+                return RestoreOutcome(to_copy, _load_with_recheck(load, to_copy), is_from_another_trial=True)
             except CheckpointDamaged as error:
-                if self._newest() is None:
+                if self._newest_own_manifest() is None:
                     raise
-                landing.passed_over.append(f"the checkpoint to take over, {source.parent.name}/{error}")
-        known = self._pointer if self._pointer and self._pointer.parent.path == self._trial.path else None
-        known_number = _number(known)
-        found = checkpoints(self._trial)
-        if known and all(_number(checkpoint) < known_number for checkpoint in found):
-            landing.passed_over.append(f"{known.name} is missing")
-        for checkpoint in found:
-            if checkpoint.name in self._identity.unverified:
-                if _number(checkpoint) != known_number:
-                    continue  # only Ray's records know its iteration
-                landing.checkpoint = checkpoint
-                break
-            try:
-                landing.manifest = _twice_if_remote(lambda place: self._load_own(load, place), checkpoint)
-            except CheckpointDamaged as error:
-                checkpoint.move_to(aside := damaged_path(checkpoint))
-                landing.passed_over.append(f"{error} (kept as {aside.name})")
-            else:
-                landing.checkpoint, landing.unreported = checkpoint, _number(checkpoint) > known_number
-                break
-        return landing
+                skipped.append(f"the checkpoint to copy, {to_copy.parent.name}/{error}")
 
-    def _load_own(self, load: Load, checkpoint: StoragePath) -> Manifest | None:
-        if why := self._identity.ownership_error(read_manifest(checkpoint)):
-            raise CheckpointDamaged(f"{checkpoint.name} {why}")
+        newest_first = checkpoints(self._folder)
+        recorded_number = _number(self._recorded)
+        if self._recorded and all(_number(checkpoint) < recorded_number for checkpoint in newest_first):
+            skipped.append(f"{self._recorded.name} is missing")
+
+        load_if_own = functools.partial(self._load_if_own, load)
+        for checkpoint in newest_first:
+            if checkpoint.name in self._identity.unverified:
+                # It has no manifest, so it is usable only if Ray's records give its iteration.
+                if _number(checkpoint) == recorded_number:
+                    return RestoreOutcome(checkpoint, skipped=skipped)
+                continue
+            try:
+                manifest = _load_with_recheck(load_if_own, checkpoint)
+            except CheckpointDamaged as error:
+                renamed = damaged_path(checkpoint)
+                checkpoint.move_to(renamed)
+                skipped.append(f"{error} (renamed to {renamed.name})")
+                continue
+            is_unknown_to_ray = _number(checkpoint) > recorded_number
+            return RestoreOutcome(checkpoint, manifest, is_unknown_to_ray=is_unknown_to_ray, skipped=skipped)
+        return RestoreOutcome(skipped=skipped)
+
+    def _load_if_own(self, load: Load, checkpoint: StoragePath) -> Manifest | None:
+        if problem := self._identity.ownership_error(read_manifest(checkpoint)):
+            raise CheckpointDamaged(f"{checkpoint.name} {problem}")
         return load(checkpoint)
 
-    def _newest(self) -> Manifest | None:
-        manifests = map(_peek, checkpoints(self._trial))
-        return next((m for m in manifests if m and not self._identity.ownership_error(m)), None)
+    def _newest_own_manifest(self) -> Manifest | None:
+        for checkpoint in checkpoints(self._folder):
+            manifest = _manifest_or_none(checkpoint)
+            if manifest and not self._identity.ownership_error(manifest):
+                return manifest
+        return None
 
-    def _source(self) -> StoragePath | None:
-        """Another trial's checkpoint that this one was pointed at, and has not taken over yet."""
-        if self._pointer is None or self._pointer.parent.path == self._trial.path:
+    def _checkpoint_to_copy(self) -> StoragePath | None:
+        """Another trial's checkpoint that Ray named, unless this trial has already copied it."""
+        if self._other_trials is None or self._has_copied(self._other_trials):
             return None
-        newest = self._newest()
-        if newest and newest.origin and newest.config == self._config:
-            source = _peek(self._pointer)
-            if newest.origin["id"] == source.id if source else newest.origin["path"] == str(self._pointer):
-                return None
-        return self._pointer
+        return self._other_trials
+
+    def _has_copied(self, checkpoint: StoragePath) -> bool:
+        newest = self._newest_own_manifest()
+        if newest is None or not newest.origin or newest.config != self._config:
+            return False
+        manifest = _manifest_or_none(checkpoint)
+        if manifest is None:  # the other trial may have deleted it since
+            return newest.origin["path"] == str(checkpoint)
+        return newest.origin["id"] == manifest.id
 
 
 def _number(checkpoint: StoragePath | None) -> int:
+    """The number in the checkpoint's name, or -1, which is below every number."""
     number = checkpoint_number(checkpoint.name) if checkpoint else None
     return -1 if number is None else number
 
 
-def _peek(checkpoint: StoragePath) -> Manifest | None:
-    with suppress(CheckpointDamaged):  # `descend` reports it
+def _manifest_or_none(checkpoint: StoragePath) -> Manifest | None:
+    try:
         return read_manifest(checkpoint)
-    return None
+    except CheckpointDamaged:  # `load_newest_intact` reports it
+        return None
 
 
-def _twice_if_remote(load: Load, checkpoint: StoragePath) -> Manifest | None:
-    if not checkpoint.is_local:
-        with suppress(CheckpointDamaged):
-            return load(checkpoint)
-        time.sleep(SECOND_LOOK_S)
+def _load_with_recheck(load: Load, checkpoint: StoragePath) -> Manifest | None:
+    try:
+        return load(checkpoint)
+    except CheckpointDamaged:
+        if checkpoint.is_local:
+            raise
+    time.sleep(REMOTE_RECHECK_S)
     return load(checkpoint)

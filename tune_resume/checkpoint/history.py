@@ -1,4 +1,4 @@
-"""A trial's folder: its identity, its numbered checkpoints, and those that were set aside."""
+"""A trial's folder: whose it is, its numbered checkpoints, and how they are renamed and deleted."""
 
 from __future__ import annotations
 
@@ -7,26 +7,29 @@ import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from tune_resume.checkpoint.manifest import SHOWN, Manifest, read_manifest
+from tune_resume.checkpoint.manifest import AUTOMATIC, RAY_METADATA_KEYS, Manifest, read_manifest
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.layout import DAMAGED_PREFIX, IDENTITY, PACKAGE_DIR, RAY_METADATA
 from tune_resume.storage.path import ABSENT, TEMPORARY_PREFIX, StoragePath
 from tune_resume.storage.records import ChecksumError, decode_record, encode_record
 
 FORMAT = 1
-_NUMBERED = re.compile(rf"({DAMAGED_PREFIX})?checkpoint_(\d+)")
+AUTOMATIC_SAVES_KEPT = 2  # so that there is one to fall back on
+_CHECKPOINT_NAME = re.compile(rf"(?P<damaged>{DAMAGED_PREFIX})?checkpoint_(?P<number>\d+)")
 
 
 @dataclass(frozen=True)
 class Identity:
+    """Which trial a folder belongs to. The names of the fields are stored."""
+
     trial_id: str
     experiment_id: str
-    # Checkpoints that were here before the trial adopted this package. They have no manifest.
+    # Checkpoints that were here before the trial began to use this package. They have no manifest.
     unverified: list[str] = field(default_factory=list)
 
     def ownership_error(self, manifest: Manifest) -> str | None:
-        """Why a checkpoint in this trial's folder is foreign, if it is."""
-        if (manifest.trial_id, manifest.experiment_id) == (self.trial_id, self.experiment_id):
+        """None if this trial saved the checkpoint. Otherwise, text to follow the checkpoint's name."""
+        if manifest.trial_id == self.trial_id and manifest.experiment_id == self.experiment_id:
             return None
         return (
             f"was saved by trial {manifest.trial_id} (experiment_id {manifest.experiment_id}); "
@@ -34,68 +37,108 @@ class Identity:
         )
 
 
-def checkpoint_number(name: str) -> int | None:
-    """3 for `checkpoint_000003`; None for any other name, a set-aside checkpoint's too."""
-    match = _NUMBERED.fullmatch(name)
-    return int(match[2]) if match and not match[1] else None
-
-
 def read_identity(trial: StoragePath) -> Identity | None:
+    """None if the identity file is missing or damaged."""
+    file = trial / IDENTITY
     try:
-        return Identity(**decode_record((trial / IDENTITY).read(), FORMAT, trial / IDENTITY))
+        return Identity(**decode_record(file.read(), FORMAT, file))
     except (*ABSENT, ChecksumError, TypeError):
         return None
 
 
-def checkpoints(trial: StoragePath) -> list[StoragePath]:
-    """The folders that are named like checkpoints, newest first."""
-    numbers = {name: n for name in trial.names() if (n := checkpoint_number(name)) is not None}
-    return [trial / name for name in sorted(numbers, key=numbers.__getitem__, reverse=True)]
-
-
-def next_checkpoint(trial: StoragePath, highest_elsewhere: int = -1) -> StoragePath:
-    """A name that no checkpoint of this trial has had, here or in Ray's records."""
-    numbers = [int(match[2]) for name in trial.names() if (match := _NUMBERED.match(name))]
-    return trial / f"checkpoint_{max([highest_elsewhere, *numbers]) + 1:06d}"
-
-
-def predates_package(checkpoint: StoragePath) -> bool:
-    """Whether it holds files, and no trace of this package."""
-    names = checkpoint.names()
-    shown = (checkpoint / RAY_METADATA).read() if RAY_METADATA in names else b""
-    stamped = all(f'"{key}"'.encode() in shown for key in SHOWN)
-    return bool(names) and PACKAGE_DIR not in names and not stamped
-
-
 def ensure_identity(trial: StoragePath, trial_id: str) -> Identity:
-    """The trial's identity, made on first use. A lost identity file is rebuilt from the manifests."""
-    identity = read_identity(trial)
-    if identity and identity.trial_id == trial_id:
-        return identity
-    experiment_id, unverified = None, []
-    if identity is None:
-        for checkpoint in checkpoints(trial):
-            if predates_package(checkpoint):
-                unverified.append(checkpoint.name)
-                continue
-            with suppress(CheckpointDamaged):  # the restore ladder reports it
-                if (manifest := read_manifest(checkpoint)).trial_id == trial_id:
-                    experiment_id = experiment_id or manifest.experiment_id
-    identity = Identity(trial_id, experiment_id or uuid.uuid4().hex, [] if experiment_id else unverified)
+    """The trial's identity, which is written on first use."""
+    stored = read_identity(trial)
+    if stored is None:
+        identity = _identity_from_checkpoints(trial, trial_id)
+    elif stored.trial_id != trial_id:
+        identity = Identity(trial_id, uuid.uuid4().hex)
+    else:
+        return stored
     (trial / IDENTITY).write(encode_record(asdict(identity), FORMAT))
     return identity
 
 
+def _identity_from_checkpoints(trial: StoragePath, trial_id: str) -> Identity:
+    """Rebuild a lost identity from the newest of the trial's manifests, or make a new one."""
+    unverified = []
+    own_manifests = []
+    for checkpoint in checkpoints(trial):
+        if predates_package(checkpoint):
+            unverified.append(checkpoint.name)
+            continue
+        with suppress(CheckpointDamaged):  # the resume reports it
+            manifest = read_manifest(checkpoint)
+            if manifest.trial_id == trial_id:
+                own_manifests.append(manifest)
+    if own_manifests:
+        return Identity(trial_id, own_manifests[0].experiment_id)
+    return Identity(trial_id, uuid.uuid4().hex, unverified)
+
+
+def checkpoint_number(name: str) -> int | None:
+    """3 for `checkpoint_000003`. None for any other name, including `damaged_checkpoint_000003`."""
+    match = _CHECKPOINT_NAME.fullmatch(name)
+    if match is None or match["damaged"]:
+        return None
+    return int(match["number"])
+
+
+def checkpoints(trial: StoragePath) -> list[StoragePath]:
+    """The folders that are named like checkpoints, newest first."""
+    numbers = {}
+    for name in trial.names():
+        number = checkpoint_number(name)
+        if number is not None:
+            numbers[name] = number
+    newest_first = sorted(numbers, key=lambda name: numbers[name], reverse=True)
+    return [trial / name for name in newest_first]
+
+
+def next_checkpoint(trial: StoragePath, rays_highest_number: int = -1) -> StoragePath:
+    """A path with a number above any in the folder, damaged ones included, and any in Ray's records."""
+    highest = rays_highest_number
+    for name in trial.names():
+        if match := _CHECKPOINT_NAME.match(name):
+            highest = max(highest, int(match["number"]))
+    return trial / f"checkpoint_{highest + 1:06d}"
+
+
+def predates_package(checkpoint: StoragePath) -> bool:
+    """Whether it holds files but no trace of this package, so that a missing manifest is not damage."""
+    names = checkpoint.names()
+    if not names or PACKAGE_DIR in names:
+        return False
+    if RAY_METADATA not in names:
+        return True
+    metadata = (checkpoint / RAY_METADATA).read()
+    has_our_keys = all(f'"{key}"'.encode() in metadata for key in RAY_METADATA_KEYS)
+    return not has_our_keys
+
+
 def damaged_path(checkpoint: StoragePath) -> StoragePath:
-    """Where a damaged checkpoint goes. It is never deleted."""
-    target = checkpoint.parent / f"{DAMAGED_PREFIX}{checkpoint.name}"
-    return target.parent / f"{target.name}_{uuid.uuid4().hex[:6]}" if target.exists() else target
+    """An unused path to rename a damaged checkpoint to. A damaged checkpoint is never deleted."""
+    name = f"{DAMAGED_PREFIX}{checkpoint.name}"
+    if (checkpoint.parent / name).exists():
+        name += f"_{uuid.uuid4().hex[:6]}"
+    return checkpoint.parent / name
+
+
+def prune_automatic_saves(trial: StoragePath) -> None:
+    """After a save, delete older automatic saves. Ray does not know of them, so it never would."""
+    older = checkpoints(trial)[AUTOMATIC_SAVES_KEPT:]
+    # Each save moves a checkpoint down the list by one, so there is no need to read every manifest.
+    for checkpoint in older[:2]:
+        with suppress(CheckpointDamaged):  # it stays, for the audit to report
+            if read_manifest(checkpoint).reason == AUTOMATIC:
+                discard(checkpoint)
 
 
 def discard(checkpoint: StoragePath) -> None:
-    """Delete a checkpoint so that a kill midway leaves nothing that looks like a damaged one."""
+    """Delete a checkpoint. A local one is renamed first, so that a kill midway leaves no damaged one."""
     if checkpoint.is_local:
-        doomed = checkpoint.parent / f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
-        checkpoint.move_to(doomed)
-        checkpoint = doomed
-    checkpoint.remove()
+        renamed = checkpoint.parent / f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
+        checkpoint.move_to(renamed)
+        renamed.remove()
+    else:
+        checkpoint.remove()

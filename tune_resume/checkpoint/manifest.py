@@ -1,4 +1,4 @@
-"""A checkpoint's manifest. No valid manifest, no checkpoint."""
+"""A checkpoint's manifest: who saved it, and the hash of each file. A checkpoint is invalid without one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,12 @@ from tune_resume.storage.path import ABSENT, StoragePath, stays_inside
 from tune_resume.storage.records import ChecksumError, decode_record, encode_record
 
 FORMAT = 1
-SHOWN = ("experiment_id", "trial_id", "training_iteration")  # by Ray's `Checkpoint.get_metadata`
+# The fields that are also written where Ray's `Checkpoint.get_metadata` finds them.
+RAY_METADATA_KEYS = ("experiment_id", "trial_id", "training_iteration")
+
+# The values of `Manifest.reason`
+ASKED = "asked"  # by Ray or by the user
+AUTOMATIC = "automatic"  # by the trial itself, which also deletes it
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,14 @@ class FileEntry:
 
 @dataclass
 class Manifest:
+    """The names of the fields are stored. docs/formats.md describes them."""
+
     experiment_id: str
     trial_id: str
     training_iteration: int
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: float = field(default_factory=time.time)
-    # "asked" (by Ray or the user) or "automatic". Ray knows no automatic save, so the trial prunes them.
-    reason: str = "asked"
+    reason: str = ASKED
     seed: int = 0
     counters: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] | None = None
@@ -41,11 +47,11 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     parent: str | None = None  # the id of the checkpoint that this one descends from
-    # The last checkpoint taken over from elsewhere: {"how": "restore" | "initialize_from", "id", "path"}
+    # The last checkpoint copied from elsewhere: {"how": "restore" | "initialize_from", "id", "path"}
     origin: dict[str, Any] | None = None
     # What the user's `save_checkpoint` returned: {"kind": "folder" | "dict" | "path", "path"}
     returned: dict[str, str] | None = None
-    pickled: list[str] = field(default_factory=list)  # attributes that only a pickle can bring back
+    pickled: list[str] = field(default_factory=list)  # attributes that are stored as pickles
     pool: str | None = None  # where pooled files are, relative to the checkpoint
     files: dict[str, FileEntry] = field(default_factory=dict)
 
@@ -55,10 +61,10 @@ class Manifest:
 
 def read_manifest(checkpoint: StoragePath) -> Manifest:
     """Raises `CheckpointDamaged`, or `UnsupportedVersion` for a newer format."""
-    place = checkpoint / MANIFEST
     try:
-        body = decode_record(place.read(), FORMAT, checkpoint)
-        manifest = Manifest(**{**body, "files": {n: FileEntry(**e) for n, e in body["files"].items()}})
+        body = decode_record((checkpoint / MANIFEST).read(), FORMAT, checkpoint)
+        body["files"] = {name: FileEntry(**fields) for name, fields in body["files"].items()}
+        manifest = Manifest(**body)
     except ABSENT:
         missing = f"{checkpoint.name}/{MANIFEST}" if checkpoint.exists() else checkpoint.name
         raise CheckpointDamaged(f"{missing} is missing") from None
@@ -67,6 +73,7 @@ def read_manifest(checkpoint: StoragePath) -> Manifest:
     except (TypeError, KeyError, AttributeError):
         raise CheckpointDamaged(f"{checkpoint.name}/{MANIFEST} lacks a manifest's fields") from None
     for name, entry in manifest.files.items():
-        if not (stays_inside(name) and str(entry.hash).isalnum()):
+        # Both become paths: a pooled file is named after its hash.
+        if not stays_inside(name) or not str(entry.hash).isalnum():
             raise CheckpointDamaged(f"{checkpoint.name}/{MANIFEST} lists {name!r}, which is outside it")
     return manifest

@@ -14,40 +14,45 @@ from tune_resume.checkpoint.manifest import FileEntry, Manifest, read_manifest
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.path import ABSENT, StoragePath
 
-BLOCK = 1 << 20
+BLOCK = 1024 * 1024  # bytes that are read or written at a time
+SMALLEST_FOR_THREADS = 8 * BLOCK  # a smaller checkpoint is hashed faster in one thread
 THREADS = min(8, os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
 class Damage:
-    name: str
-    found: str  # completes "<file> ..."
+    name: str  # of the file, relative to the checkpoint
+    found: str  # what is wrong, as text to follow the name: "is missing"
 
 
 @dataclass(frozen=True)
 class Verified:
-    """A checkpoint whose hashes hold, readable on the local disk."""
+    """A checkpoint whose files match their hashes, and can be read on the local disk."""
 
-    source: StoragePath
-    folder: Path
+    source: StoragePath  # where it is stored
+    folder: Path  # where to read it: the same folder, or a temporary copy
     manifest: Manifest
-    rebuilt: frozenset[str]  # damaged files that the reader said it can do without
+    rebuilt: frozenset[str]  # damaged files that the caller said it can rebuild
 
 
 def hash_file(file: StoragePath) -> str:
-    def whole() -> str:
-        digest, block = xxhash.xxh3_128(), memoryview(bytearray(BLOCK))
+    def read_and_hash() -> str:
+        digest = xxhash.xxh3_128()
+        block = memoryview(bytearray(BLOCK))
         with file.fs.open_input_stream(file.path, compression=None) as stream:
             while count := stream.readinto(block):
                 digest.update(block[:count])
         return digest.hexdigest()
 
-    return file.with_retries(whole)
+    return file.with_retries(read_and_hash)
 
 
 def locate(checkpoint: StoragePath, manifest: Manifest, name: str) -> StoragePath:
+    """Where one of the manifest's files is stored: in the checkpoint, or in the pool."""
     entry = manifest.files[name]
-    return checkpoint / (f"{manifest.pool}/{entry.hash}" if entry.pooled else name)
+    if entry.pooled:
+        return checkpoint / f"{manifest.pool}/{entry.hash}"
+    return checkpoint / name
 
 
 def check_file(file: StoragePath, entry: FileEntry, quick: bool = False) -> str | None:
@@ -57,42 +62,54 @@ def check_file(file: StoragePath, entry: FileEntry, quick: bool = False) -> str 
         return "is missing"
     if info.size != entry.size:
         return f"is {info.size:,} bytes; its manifest says {entry.size:,}"
-    if not quick and (found := hash_file(file)) != entry.hash:
+    if quick:
+        return None
+    found = hash_file(file)
+    if found != entry.hash:
         return f"has hash {found[:12]}; its manifest says {entry.hash[:12]}"
     return None
 
 
-def _damage(files: dict[str, StoragePath], manifest: Manifest, quick: bool) -> list[Damage]:
+def _check_files(files: dict[str, StoragePath], manifest: Manifest, quick: bool) -> list[Damage]:
     def check(name: str) -> str | None:
         return check_file(files[name], manifest.files[name], quick)
 
-    if quick or sum(entry.size for entry in manifest.files.values()) < 8 * BLOCK:
-        verdicts = list(map(check, files))
+    total_size = sum(entry.size for entry in manifest.files.values())
+    if quick or total_size < SMALLEST_FOR_THREADS:
+        problems = list(map(check, files))
     else:
-        with ThreadPoolExecutor(THREADS) as pool:
-            verdicts = list(pool.map(check, files))
-    return [Damage(name, found) for name, found in zip(files, verdicts, strict=True) if found]
+        with ThreadPoolExecutor(THREADS) as executor:
+            problems = list(executor.map(check, files))
+    return [Damage(name, found) for name, found in zip(files, problems, strict=True) if found]
 
 
 def find_damage(checkpoint: StoragePath, manifest: Manifest, quick: bool = False) -> list[Damage]:
     """Only reads. A failing storage raises `StorageUnavailable`; it is never reported as damage."""
-    return _damage({name: locate(checkpoint, manifest, name) for name in manifest.files}, manifest, quick)
+    files = {name: locate(checkpoint, manifest, name) for name in manifest.files}
+    return _check_files(files, manifest, quick)
 
 
 @contextmanager
 def open_verified(
     checkpoint: StoragePath, can_do_without: Callable[[str, FileEntry], bool] = lambda name, entry: False
 ) -> Iterator[Verified]:
-    """Raises `CheckpointDamaged` on entry. A remote checkpoint is fetched once, and that copy checked."""
+    """Raises `CheckpointDamaged` on entry. A remote checkpoint is downloaded once, and the copy is checked.
+
+    A damaged file is tolerated if `can_do_without` returns True for its name and its entry.
+    """
     manifest = read_manifest(checkpoint)
     with ExitStack() as stack:
         local = checkpoint
         if not checkpoint.is_local or any(entry.pooled for entry in manifest.files.values()):
-            local = StoragePath.at(stack.enter_context(tempfile.TemporaryDirectory(prefix="tune_resume-")))
+            temporary = stack.enter_context(tempfile.TemporaryDirectory(prefix="tune_resume-"))
+            local = StoragePath.at(temporary)
             for name in manifest.files:
                 with suppress(*ABSENT):  # reported as missing below
                     locate(checkpoint, manifest, name).copy_to(local / name)
-        damage = _damage({name: local / name for name in manifest.files}, manifest, quick=False)
-        if fatal := [item for item in damage if not can_do_without(item.name, manifest.files[item.name])]:
-            raise CheckpointDamaged("; ".join(f"{checkpoint.name}/{d.name} {d.found}" for d in fatal))
+        damage = _check_files({name: local / name for name in manifest.files}, manifest, quick=False)
+        fatal = [item for item in damage if not can_do_without(item.name, manifest.files[item.name])]
+        if fatal:
+            raise CheckpointDamaged(
+                "; ".join(f"{checkpoint.name}/{item.name} {item.found}" for item in fatal)
+            )
         yield Verified(checkpoint, Path(local.path), manifest, frozenset(item.name for item in damage))

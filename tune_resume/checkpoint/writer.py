@@ -1,4 +1,8 @@
-"""Write a checkpoint with one commit point: a rename on a local disk, the manifest on an object store."""
+"""Writes a checkpoint so that it appears complete or not at all.
+
+On a local disk, the files go to a temporary folder that is then renamed. On an object store, they go
+straight to their final keys, and the manifest is written last.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-from tune_resume.checkpoint.manifest import SHOWN, FileEntry, Manifest
+from tune_resume.checkpoint.manifest import RAY_METADATA_KEYS, FileEntry, Manifest
 from tune_resume.checkpoint.verify import BLOCK, check_file, hash_file
 from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR, RAY_METADATA
 from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath, sync_folder
 
-# Called for each pass over a file's bytes, so that nothing has to be joined in memory.
+# Gives a file's bytes piece by piece, so that they need not be joined in memory. A retry calls it again.
 Chunks = Callable[[], Iterable[bytes | memoryview]]
 
 
@@ -33,8 +38,17 @@ def measure(chunks: Chunks) -> FileEntry:
     return FileEntry(size, digest.hexdigest())
 
 
+def _open_for_writing(file: StoragePath) -> Any:
+    if file.is_local:
+        return open(file.path, "wb")  # Python's own file object, which can be synced
+    return file.fs.open_output_stream(file.path, compression=None)
+
+
 class CheckpointWriter:
-    """Use as a context manager. Leaving it without `commit` leaves no checkpoint."""
+    """Use as a context manager. Leaving it without `commit` leaves no checkpoint.
+
+    `folder` is a temporary local folder, in which the user's own code may write.
+    """
 
     def __init__(self, target: StoragePath, pool: StoragePath | None = None) -> None:
         self._target = target
@@ -51,26 +65,33 @@ class CheckpointWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Delete the temporary folder, if it is still there."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def take_user_files(self) -> None:
-        """List what other code has written in `folder`. Call it before any `write`."""
+    def add_user_files(self) -> None:
+        """Add what the user's code has written in `folder`. Call it before any `write`."""
         if (self.folder / PACKAGE_DIR).exists():
             raise ValueError(
                 f"The name {PACKAGE_DIR!r} is reserved inside a checkpoint. Save under another name."
             )
         for parent, _, names in os.walk(self.folder, followlinks=True):
-            for path in (Path(parent, name) for name in names):
-                name = path.relative_to(self.folder).as_posix()
-                if name == RAY_METADATA:
-                    continue
-                self._files[name] = FileEntry(path.stat().st_size, hash_file(StoragePath.at(path)))
-                if self._target.is_local:
-                    # Windows syncs only a file that is open for writing.
-                    with path.open("rb" if os.name == "posix" else "rb+") as file:
-                        os.fsync(file.fileno())
-                else:
-                    StoragePath.at(path).copy_to(self._target / name)
+            for name in names:
+                self._add_user_file(Path(parent, name))
+
+    def _add_user_file(self, path: Path) -> None:
+        name = path.relative_to(self.folder).as_posix()
+        if name == RAY_METADATA:  # `commit` writes it
+            return
+        self._files[name] = FileEntry(path.stat().st_size, hash_file(StoragePath.at(path)))
+        if self._target.is_local:
+            mode = "rb" if os.name == "posix" else "rb+"  # Windows syncs only a file that is open for writing
+            with path.open(mode) as file:
+                os.fsync(file.fileno())
+        else:
+            StoragePath.at(path).copy_to(self._target / name)
 
     def write(self, name: str, chunks: Chunks) -> None:
         """Write one file straight to the final file system, hashing on the way."""
@@ -79,13 +100,15 @@ class CheckpointWriter:
     def write_from_setup(self, name: str, chunks: Chunks, entry: FileEntry, is_input: bool) -> None:
         """Write a file that `setup` built, storing its bytes once per experiment where that is safe.
 
-        `entry` is its `measure`. A local disk hard-links it. An object store has no links, so there an
-        input is left in the pool, and anything else is written out to keep the checkpoint whole.
+        `entry` is `measure(chunks)`. On a local disk, the file is a hard link to the pool's copy. An object
+        store has no links. There, input data such as a data set (`is_input`) is stored only in the pool,
+        and anything else is written out, so that a model can be loaded from the checkpoint alone.
         """
         if self._pool is not None and self._target.is_local:
-            entry = self._link(self._pool / entry.hash, self._destination(name), chunks, entry)
+            entry = self._link_or_write(self._pool / entry.hash, self._destination(name), chunks, entry)
         elif self._pool is not None and is_input:
-            if check_file(self._pool / entry.hash, entry):
+            is_missing_or_damaged = check_file(self._pool / entry.hash, entry) is not None
+            if is_missing_or_damaged:
                 self._write(self._pool / entry.hash, chunks)
             entry = replace(entry, pooled=True)
         else:
@@ -93,14 +116,16 @@ class CheckpointWriter:
         self._files[name] = replace(entry, from_setup=True)
 
     def commit(self, manifest: Manifest) -> None:
+        """List the files in the manifest, write it, and make the checkpoint appear."""
         manifest.files = self._files
         if self._pool is not None and any(entry.pooled for entry in self._files.values()):
             manifest.pool = posixpath.relpath(self._pool.path, self._target.path)
         # Ray's `Checkpoint.set_metadata` rewrites this file, so it stays out of the manifest.
-        metadata = self.folder / RAY_METADATA
-        shown = json.loads(metadata.read_bytes()) if metadata.exists() else {}
-        shown.update({k: getattr(manifest, k) for k in SHOWN})
-        self._write(self._destination(RAY_METADATA), lambda: [json.dumps(shown).encode()])
+        users_metadata = self.folder / RAY_METADATA
+        metadata = json.loads(users_metadata.read_bytes()) if users_metadata.exists() else {}
+        for key in RAY_METADATA_KEYS:
+            metadata[key] = getattr(manifest, key)
+        self._write(self._destination(RAY_METADATA), lambda: [json.dumps(metadata).encode()])
         self._write(self._destination(MANIFEST), lambda: [manifest.to_bytes()])
         if self._target.is_local:
             for parent, _, _ in os.walk(self.folder):
@@ -116,9 +141,11 @@ class CheckpointWriter:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return StoragePath.at(self.folder / name)
 
-    def _link(self, pooled: StoragePath, file: StoragePath, chunks: Chunks, entry: FileEntry) -> FileEntry:
-        # Linking is only an economy: where the file system refuses it, the bytes are written.
-        if self._take(pooled, file, entry):
+    def _link_or_write(
+        self, pooled: StoragePath, file: StoragePath, chunks: Chunks, entry: FileEntry
+    ) -> FileEntry:
+        # A link only saves space: where the file system refuses it, the bytes are written.
+        if self._link_from_pool(pooled, file, entry):
             return entry
         written = self._write(file, chunks)
         with suppress(OSError):
@@ -126,11 +153,11 @@ class CheckpointWriter:
             try:
                 os.link(file.path, pooled.path)
             except FileExistsError:  # trials that start together write the same bytes at the same time
-                self._take(pooled, file, written)
+                self._link_from_pool(pooled, file, written)
         return written
 
-    def _take(self, pooled: StoragePath, file: StoragePath, entry: FileEntry) -> bool:
-        """Make `file` a link to the pool's copy, if that is intact. A damaged copy leaves the pool."""
+    def _link_from_pool(self, pooled: StoragePath, file: StoragePath, entry: FileEntry) -> bool:
+        """Make `file` a link to the pool's copy, if that is intact. A damaged copy is deleted."""
         link = Path(f"{file.path}.link")
         try:
             os.link(pooled.path, link)
@@ -139,28 +166,30 @@ class CheckpointWriter:
                 return True
             os.unlink(pooled.path)
         except OSError:
-            pass
+            pass  # the pool has no such file, or the file system has no hard links
         finally:
             link.unlink(missing_ok=True)
         return False
 
     @staticmethod
     def _write(file: StoragePath, chunks: Chunks) -> FileEntry:
-        def once() -> FileEntry:
+        def write_and_hash() -> FileEntry:
             digest, size = xxhash.xxh3_128(), 0
             file.parent.make_folder()
-            opened = open(file.path, "wb") if file.is_local else file.fs.open_output_stream(file.path, None)  # noqa: SIM115
-            with opened as sink:
+            with _open_for_writing(file) as sink:
                 for piece in chunks():
                     chunk = memoryview(piece)
-                    # Block by block, so that the bytes are still in the cache when they are written.
+                    # Block by block, so that the bytes are still in the CPU's cache when they are written.
                     for start in range(0, len(chunk), BLOCK):
-                        digest.update(chunk[start : start + BLOCK])
-                        sink.write(chunk[start : start + BLOCK])
+                        block = chunk[start : start + BLOCK]
+                        digest.update(block)
+                        sink.write(block)
                     size += len(chunk)
                 if file.is_local:
                     sink.flush()
                     os.fsync(sink.fileno())
             return FileEntry(size, digest.hexdigest())
 
-        return once() if file.is_local else file.with_retries(once)
+        if file.is_local:
+            return write_and_hash()
+        return file.with_retries(write_and_hash)

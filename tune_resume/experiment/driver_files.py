@@ -1,4 +1,4 @@
-"""The last good set of Ray's driver files (snapshot, searcher state, `tuner.pkl`), kept for `repair`."""
+"""A backup of Ray's driver files (snapshot, searcher state, `tuner.pkl`), for `repair`."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ INDEX = "index.json"
 
 
 def keep(experiment: StoragePath, files: Mapping[str, bytes]) -> None:
-    """Replace the kept set as a whole. Files are stored by content, and the index is the commit point."""
+    """Replace the backup atomically: each file is stored under its hash, and the index is written last."""
     folder = experiment / DRIVER_FILES
     hashes = {name: xxhash.xxh3_128_hexdigest(data) for name, data in files.items()}
     present = set(folder.names())
@@ -26,7 +26,7 @@ def keep(experiment: StoragePath, files: Mapping[str, bytes]) -> None:
 
 
 def kept(experiment: StoragePath) -> dict[str, bytes]:
-    """The kept set, by top-level name. Empty if there is none, or if any of it is damaged."""
+    """The backup's files, by name. Empty if there is no backup, or if any of it is damaged."""
     folder = experiment / DRIVER_FILES
     try:
         hashes = decode_record((folder / INDEX).read(), FORMAT, folder / INDEX)["files"]
@@ -35,5 +35,5 @@ def kept(experiment: StoragePath) -> dict[str, bytes]:
         files = {name: (folder / digest).read() for name, digest in hashes.items()}
     except (*ABSENT, ChecksumError):
         return {}
-    whole = all(xxhash.xxh3_128_hexdigest(data) == hashes[name] for name, data in files.items())
-    return files if whole else {}
+    intact = all(xxhash.xxh3_128_hexdigest(data) == hashes[name] for name, data in files.items())
+    return files if intact else {}

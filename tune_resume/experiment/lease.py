@@ -1,6 +1,5 @@
-"""One driver at a time. A lease with a heartbeat works on object stores, where locks do not exist."""
+"""Allows one driver in an experiment. It is a file with a heartbeat, since object stores have no locks."""
 
-import logging
 import os
 import socket
 import threading
@@ -11,27 +10,28 @@ from typing import Any
 import psutil
 
 from tune_resume.errors import CannotResume, StorageUnavailable
+from tune_resume.log import logger
 from tune_resume.storage.layout import LEASE
 from tune_resume.storage.path import ABSENT, StoragePath
 from tune_resume.storage.records import ChecksumError, decode_record, encode_record
 
-logger = logging.getLogger(__name__)
-
 FORMAT = 1
 HEARTBEAT_S = 5.0
-EXPIRY_S = 30.0
+EXPIRY_S = 30.0  # after the last heartbeat
+POLL_S = 0.5
 
 
-def _read(experiment: StoragePath) -> dict[str, Any] | None:
+def _read_holder(experiment: StoragePath) -> dict[str, Any] | None:
     try:
         return decode_record((experiment / LEASE).read(), FORMAT, experiment / LEASE)
     except (*ABSENT, ChecksumError):
         return None
 
 
-def _process_lives(holder: dict[str, Any]) -> bool:
+def _process_is_alive(holder: dict[str, Any]) -> bool:
     try:
         process = psutil.Process(holder["pid"])
+        # Process ids are reused, so compare the start times too.
         same_process = abs(process.create_time() - holder["born"]) < 2
         return bool(same_process and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
@@ -42,24 +42,29 @@ def live_driver(experiment: StoragePath, wait: bool = False) -> str | None:
     """Describe the driver that holds the experiment, if one does. Only reads.
 
     A driver on another host counts as live until its heartbeat expires. With `wait`, watch the
-    heartbeat until it moves or expires.
+    heartbeat until it is renewed or expires.
     """
-    holder = _read(experiment)
+    holder = _read_holder(experiment)
     if holder is None:
         return None
     description = f"process {holder['pid']} on {holder['host']}"
     if holder["host"] == socket.gethostname():
-        if not _process_lives(holder):
+        if not _process_is_alive(holder):
             return None
-        if holder["folder"] == experiment.path:  # otherwise this may be a copy of its folder
+        if holder["folder"] == experiment.path:
             return description
-    deadline = time.monotonic() + min(EXPIRY_S, holder["beat"] + EXPIRY_S - time.time())
+    # The driver is on another host, or this may be a copy of its folder. Only the heartbeat can tell.
+    expires_in_s = holder["beat"] + EXPIRY_S - time.time()
+    deadline = time.monotonic() + min(EXPIRY_S, expires_in_s)  # the other host's clock may be ahead
     while time.monotonic() < deadline:
         if not wait:
             return description
-        time.sleep(0.5)
-        if (now := _read(experiment)) != holder:
-            return description if now else None
+        time.sleep(POLL_S)
+        latest = _read_holder(experiment)
+        if latest is None:  # it was released
+            return None
+        if latest != holder:  # it was renewed
+            return description
     return None
 
 
@@ -76,9 +81,11 @@ class Lease:
         self._token = uuid.uuid4().hex
         self._taken_over = False
         self._released = threading.Event()
-        self._beat()
-        self._heart = threading.Thread(target=self._keep_beating, name="tune_resume lease", daemon=True)
-        self._heart.start()
+        self._write_heartbeat()
+        self._thread = threading.Thread(
+            target=self._renew_until_released, name="tune_resume lease", daemon=True
+        )
+        self._thread.start()
 
     def __enter__(self) -> "Lease":
         return self
@@ -87,7 +94,7 @@ class Lease:
         self.release()
 
     def check(self) -> None:
-        """Raise if another driver has written its own lease, as after a long freeze or a tie."""
+        """Raise if another driver has written its own lease: this one was frozen, or both started at once."""
         if self._taken_over:
             raise CannotResume(
                 f"Another driver has taken over {self._experiment}, so this one stops. Let that one finish."
@@ -95,11 +102,11 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join(HEARTBEAT_S)
+        self._thread.join(HEARTBEAT_S)
         if not self._taken_over:
             (self._experiment / LEASE).remove()
 
-    def _beat(self) -> None:
+    def _write_heartbeat(self) -> None:
         holder = {
             "token": self._token,
             "host": socket.gethostname(),
@@ -110,15 +117,15 @@ class Lease:
         }
         (self._experiment / LEASE).write(encode_record(holder, FORMAT))
 
-    def _keep_beating(self) -> None:
-        pause = 0.5  # look again soon, in case two drivers started together
+    def _renew_until_released(self) -> None:
+        pause = POLL_S  # look again soon, in case two drivers started together
         while not self._released.wait(pause):
             pause = HEARTBEAT_S
             try:
-                holder = _read(self._experiment)
+                holder = _read_holder(self._experiment)
                 if holder and holder["token"] != self._token:
                     self._taken_over = True
                     return
-                self._beat()
+                self._write_heartbeat()
             except (StorageUnavailable, *ABSENT) as error:
                 logger.warning("The driver's lease was not renewed: %s", error)

@@ -1,4 +1,4 @@
-"""The driver's own pickles, each behind a hash. Only the search that wrote one loads it."""
+"""The saved state of a searcher or a scheduler: a line with a hash, then a pickle. Nothing here unpickles."""
 
 import xxhash
 
@@ -9,25 +9,27 @@ from tune_resume.storage.records import ChecksumError, decode_record, encode_rec
 FORMAT = 1
 
 
-def write_state_file(place: StoragePath, pickled: bytes) -> None:
-    place.write(encode_record({"hash": xxhash.xxh3_128_hexdigest(pickled)}, FORMAT) + b"\n" + pickled)
+def write_state_file(path: StoragePath, pickled: bytes) -> None:
+    header = encode_record({"hash": xxhash.xxh3_128_hexdigest(pickled)}, FORMAT)
+    path.write(header + b"\n" + pickled)
 
 
-def unwrap_state_file(data: bytes, place: StoragePath) -> bytes:
-    """The pickle, unread. Raises `ChecksumError`."""
+def unwrap_state_file(data: bytes, path: StoragePath) -> bytes:
+    """The pickle's bytes, from the contents of the file at `path`. Raises `ChecksumError`."""
     header, _, pickled = data.partition(b"\n")
-    if decode_record(header, FORMAT, place).get("hash") != xxhash.xxh3_128_hexdigest(pickled):
+    if decode_record(header, FORMAT, path).get("hash") != xxhash.xxh3_128_hexdigest(pickled):
         raise ChecksumError("does not match its hash")
     return pickled
 
 
-def read_state_file(place: StoragePath) -> bytes | None:
+def read_state_file(path: StoragePath) -> bytes | None:
+    """The pickle's bytes, or None if there is no file. Raises `CannotResume` if it is damaged."""
     try:
-        return unwrap_state_file(place.read(), place)
+        return unwrap_state_file(path.read(), path)
     except ABSENT:
         return None
     except ChecksumError as error:
         raise CannotResume(
-            f"{place} {error}. Nothing was changed. Run `python -m tune_resume repair --apply` on the "
-            "experiment to set it aside, then resume from what Ray's own files remember."
+            f"{path} {error}. Nothing was changed. Run `python -m tune_resume repair --apply` on the "
+            "experiment to move it out of the way, then resume from the state in Ray's own files."
         ) from None

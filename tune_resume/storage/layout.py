@@ -1,4 +1,4 @@
-"""The names of the package's own files. Ray copies top-level files around, so these sit in subfolders."""
+"""The names of the package's own files. Ray copies top-level files, so most of ours are in subfolders."""
 
 PACKAGE_DIR = "tune_resume"
 

@@ -1,4 +1,4 @@
-"""A path on a pyarrow file system, with atomic writes and patience for passing errors."""
+"""A path on a pyarrow file system, with atomic writes and retries of transient errors."""
 
 from __future__ import annotations
 
@@ -20,23 +20,25 @@ from tune_resume.errors import StorageUnavailable
 
 T = TypeVar("T")
 
-LOCAL_PATIENCE_S = 1.0
-REMOTE_PATIENCE_S = 300.0
+# How long an operation that fails is retried.
+LOCAL_RETRY_S = 1.0
+REMOTE_RETRY_S = 300.0
+COPY_BUFFER_BYTES = 8 * 1024 * 1024
 TEMPORARY_PREFIX = ".writing-"
-FOLDERLESS = ("s3", "gcs")  # a key needs no parent, and making one costs requests
-# These are answers about what is stored. Any other OSError is the storage failing to answer.
+STORES_WITHOUT_FOLDERS = ("s3", "gcs")  # a key needs no parent, and making one costs requests
+# These errors mean that there is no such file. Any other OSError means that the storage is failing.
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_impatient = threading.Event()
+_retries_are_off = threading.Event()
 
 
 @contextmanager
 def without_retries() -> Iterator[None]:
-    """In every thread, a failing storage raises its own error at once. For when a person is waiting."""
-    _impatient.set()
+    """Make a failing storage raise its own error at once, in every thread. For interactive commands."""
+    _retries_are_off.set()
     try:
         yield
     finally:
-        _impatient.clear()
+        _retries_are_off.clear()
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,9 @@ class StoragePath:
     path: str
 
     def __post_init__(self) -> None:
-        # Places are compared by path, and Ray keeps the ".." of a user's storage_path.
-        object.__setattr__(self, "path", self.path and posixpath.normpath(self.path))
+        # Paths are compared as text, and Ray keeps the ".." of a user's storage_path.
+        if self.path:
+            object.__setattr__(self, "path", posixpath.normpath(self.path))  # the class is frozen
 
     @classmethod
     def at(cls, address: str | os.PathLike[str]) -> StoragePath:
@@ -55,7 +58,8 @@ class StoragePath:
         if "://" in text:
             filesystem, path = arrow.FileSystem.from_uri(text)
             return cls(filesystem, path)
-        return cls(arrow.LocalFileSystem(), Path(os.path.abspath(os.path.expanduser(text))).as_posix())
+        absolute = os.path.abspath(os.path.expanduser(text))
+        return cls(arrow.LocalFileSystem(), Path(absolute).as_posix())
 
     def __truediv__(self, name: str) -> StoragePath:
         return StoragePath(self.fs, posixpath.join(self.path, name))
@@ -77,20 +81,21 @@ class StoragePath:
 
     def with_retries(self, action: Callable[[], T]) -> T:
         """Retry `action` while the storage fails, then raise `StorageUnavailable`."""
-        patience = LOCAL_PATIENCE_S if self.is_local else REMOTE_PATIENCE_S
-        deadline, pause = time.monotonic() + patience, 0.1
+        limit_s = LOCAL_RETRY_S if self.is_local else REMOTE_RETRY_S
+        deadline = time.monotonic() + limit_s
+        pause = 0.1
         while True:
             try:
                 return action()
             except ABSENT:
                 raise
             except OSError as error:
-                if _impatient.is_set():
+                if _retries_are_off.is_set():
                     raise
                 if time.monotonic() > deadline:
                     raise StorageUnavailable(
-                        f"{self} kept failing for {patience:g} s: {error}. Nothing was taken for damaged. "
-                        "Check the storage's space, permissions and connection, then resume."
+                        f"{self} kept failing for {limit_s:g} s: {error}. No checkpoint was marked as "
+                        "corrupt. Check the storage's space, permissions and connection, then resume."
                     ) from error
                 time.sleep(pause)
                 pause = min(2 * pause, 5.0)
@@ -110,19 +115,20 @@ class StoragePath:
         return sorted(entry.base_name for entry in self.entries())
 
     def read(self) -> bytes:
-        def whole() -> bytes:
+        def read_all() -> bytes:
             if self.is_local:
                 return Path(self.path).read_bytes()
             with self.fs.open_input_stream(self.path, compression=None) as stream:
                 return bytes(stream.read())
 
-        return self.with_retries(whole)
+        return self.with_retries(read_all)
 
     def write(self, data: bytes) -> None:
         """Replace the file durably: a reader sees the old bytes or the new, never a mix."""
-        self.with_retries(lambda: self._replace_local(data) if self.is_local else self._put(data))
+        write_once = self._replace_local if self.is_local else self._upload
+        self.with_retries(lambda: write_once(data))
 
-    def _put(self, data: bytes) -> None:
+    def _upload(self, data: bytes) -> None:
         self.parent.make_folder()
         with self.fs.open_output_stream(self.path, compression=None) as stream:
             stream.write(data)
@@ -145,7 +151,7 @@ class StoragePath:
             self.parent.make_folder()
             Path(self.path).mkdir(exist_ok=True)
             sync_folder(self.parent.path)
-        elif not self.is_local and self.fs.type_name not in FOLDERLESS:
+        elif not self.is_local and self.fs.type_name not in STORES_WITHOUT_FOLDERS:
             self.with_retries(lambda: self.fs.create_dir(self.path))
 
     def copy_to(self, target: StoragePath) -> None:
@@ -157,9 +163,11 @@ class StoragePath:
                 self.fs.open_input_stream(self.path, compression=None) as source,
                 target.fs.open_output_stream(target.path, compression=None) as sink,
             ):
-                shutil.copyfileobj(source, sink, 8 << 20)
+                shutil.copyfileobj(source, sink, COPY_BUFFER_BYTES)
 
-        (target if self.is_local else self).with_retries(copy)
+        # If either side is remote, retry for as long as remote storage is given.
+        remote_side = target if self.is_local else self
+        remote_side.with_retries(copy)
 
     def move_to(self, target: StoragePath) -> None:
         """Move a file or folder. One step on a local disk; file by file on an object store."""
@@ -172,9 +180,8 @@ class StoragePath:
         else:
             for entry in self.entries(recursive=True):
                 if entry.is_file:
-                    StoragePath(self.fs, entry.path).move_to(
-                        target / posixpath.relpath(entry.path, self.path)
-                    )
+                    relative = posixpath.relpath(entry.path, self.path)
+                    StoragePath(self.fs, entry.path).move_to(target / relative)
             self.remove()
 
     def remove(self) -> None:
@@ -198,5 +205,5 @@ def sync_folder(path: str | os.PathLike[str]) -> None:
 
 def stays_inside(name: str) -> bool:
     """Whether a relative path that was read from a file stays inside its folder, on any system."""
-    path = PureWindowsPath(name)
+    path = PureWindowsPath(name)  # it understands both kinds of slash, and drive letters
     return bool(path.parts) and not path.anchor and ".." not in path.parts

@@ -1,240 +1,308 @@
-"""`Loop`: the same state and contract for a function trainable or a plain script."""
+"""All of `Loop` that needs no Ray. `tune_resume/loop.py` connects it to Ray."""
 
-import inspect
 import os
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from tune_resume.checkpoint.manifest import Manifest
+from tune_resume.checkpoint.manifest import ASKED, AUTOMATIC
 from tune_resume.errors import CannotResume, UnsavableState
 from tune_resume.state.kinds import can_be_filled
+from tune_resume.state.remote import Remote
 from tune_resume.state.rng import end_step, seed_everything
-from tune_resume.state.tracker import LiveState
-from tune_resume.storage.layout import PACKAGE_DIR, POOL, RAY_METADATA
+from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
-from tune_resume.trial.checkpointer import Progress, TrialCheckpointer
+from tune_resume.trial.checkpointer import TrialCheckpointer
+from tune_resume.trial.loop_source import LoopSource
+from tune_resume.trial.progress import Progress
 from tune_resume.trial.seeds import choose_seed
-from tune_resume.tune.worker.child_actors import ChildActors
+from tune_resume.trial.source import TrialInfo
 
-ACTOR_TIMEOUT_S = 60.0
-UNREPORTED_SAVE_S = 300.0
+SAVE_EVERY_S_WITHOUT_REPORTS = 300.0  # inside Tune, for steps that report nothing
 
 
-class Loop:
-    """Make it first, since it seeds the generators. Inside Tune the trial's own folder is used.
+class TuneTrial(Protocol):
+    """The Tune trial that a loop runs in."""
 
-    Every step is saved. Outside Tune, `save_every_s` saves on a timer instead, in the background.
-    """
+    trial_id: str
+    config: Mapping[str, Any]
+    folder: StoragePath | None
+    pool: StoragePath | None
+    checkpoint: StoragePath | None  # the one that Ray's records name
+    highest_checkpoint_number: int  # in Ray's records
+
+    def report(self, result: dict[str, Any], checkpoint: StoragePath | None) -> None:
+        """Send a result to the driver, with a checkpoint that is in storage already."""
+
+    def report_later(self, result: dict[str, Any]) -> None:
+        """Send a result just before the function's next one, or when it returns. Not if it raises."""
+
+
+class BaseLoop:
+    state: dict[str, Any]
+    """Numbers and other plain values to save. A restore fills it before the first step."""
 
     def __init__(
         self,
-        folder: str | os.PathLike[str] | None = None,
+        folder: str | os.PathLike[str] | None,
         *,
-        seed: int | None = None,
-        config: Mapping[str, Any] | None = None,
-        not_saved: Iterable[str] = (),
-        allow_missing: Iterable[str] = (),
-        save_every_s: float | None = None,
-        **objects: Any,
+        seed: int | None,
+        config: Mapping[str, Any] | None,
+        not_saved: Iterable[str],
+        allow_missing: Iterable[str],
+        save_every_s: float | None,
+        source_file: str,
+        tune_trial: TuneTrial | None,
+        actors: Remote,
     ) -> None:
-        self._tune = _current_trial()
-        if self._tune:
-            place, pool, trial_id = self._tune.folder, self._tune.pool, self._tune.trial_id
-        elif folder is not None:
-            place, pool, trial_id = StoragePath.at(folder), StoragePath.at(folder) / POOL, None
-        else:
-            raise ValueError('Outside Tune, Loop needs a folder for its checkpoints, as in Loop("runs/a").')
-        self.state: dict[str, Any] = {}
-        """Numbers and other plain values to keep. A restore fills it before the first step."""
-        config = self._tune.config if self._tune else config or {}
-        self._subject = subject = _Tracked(self, inspect.stack(0)[1], config, not_saved, allow_missing)
-        self._keeper = TrialCheckpointer(subject, place, trial_id or "default", pool)
-        self._pointer = self._tune.pointer if self._tune else None
-        likely = self._keeper.ladder(self._pointer).likely_seed()
-        subject.seed = choose_seed(config, seed, place, trial_id) if likely is None else likely
-        seed_everything(subject.seed)
+        trial = _trial_info(tune_trial, folder, config, source_file)
+        self.state = {}
+        self._tune_trial = tune_trial
+        self._rays_checkpoint = tune_trial.checkpoint if tune_trial else None
         self._save_every_s = save_every_s
+        self._source = LoopSource(self, not_saved, allow_missing, actors)
+        self._checkpointer = TrialCheckpointer(self._source, trial)
         self._progress = Progress()
-        self._restored = self._checked = self._in_step = False
-        self._metrics: dict[str, Any] | None = None
-        self.track(**objects)
+        self._step_metrics: dict[str, Any] | None = None  # what the current step has reported
+        self._is_in_step = False
+        self._has_checked_state = False
+
+        chosen_seed = self._checkpointer.likely_seed(self._rays_checkpoint)
+        if chosen_seed is None:
+            tune_trial_id = tune_trial.trial_id if tune_trial else None
+            chosen_seed = choose_seed(trial.config, seed, trial.folder, tune_trial_id)
+        self._source.seed = chosen_seed
+        seed_everything(chosen_seed)
 
     @property
     def iteration(self) -> int:
-        """How many steps are done."""
+        """How many steps are done, counting those before a resume."""
         return self._progress.iteration
 
     def track(self, **objects: Any) -> None:
-        """Name the objects to save. They are restored in place, so call this before `steps`."""
+        """Name the objects to save. They are restored in place, so call this before `steps`.
+
+        Args:
+            **objects: Models, optimizers, arrays, lists and so on, each under the name to save it by.
+
+        Raises:
+            UnsavableState: A value cannot be changed in place (a number or a string belongs in
+                `loop.state`), its name is `state`, or the restore has already happened.
+
+        Example:
+            >>> from tune_resume import Loop
+            >>> loop = Loop("runs/track")
+            >>> losses = []
+            >>> loop.track(losses=losses)
+        """
+        advice = (
+            "Track every object before loop.steps(), under a name of its own; keep objects that are made "
+            "later in loop.state."
+        )
         for name, value in objects.items():
             if not can_be_filled(value):
                 raise UnsavableState(
                     f"{name}={value!r:.60} is a plain value, which cannot be restored in place. "
                     f"Keep it in loop.state[{name!r}] instead."
                 )
-            if name == "state" or self._restored:
-                why = "is the name of loop.state" if name == "state" else "comes after the restore"
-                raise UnsavableState(
-                    f"track({name}=...) {why}. Track every object before loop.steps(), under a name of "
-                    "its own; keep objects that are made later in loop.state."
-                )
-        self._subject.objects.update(objects)
+            if name == "state":
+                raise UnsavableState(f"track({name}=...) is the name of loop.state. {advice}")
+            if self._source.is_restored:
+                raise UnsavableState(f"track({name}=...) comes after the restore. {advice}")
+        self._source.objects.update(objects)
 
     def initialize_from(self, path: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
-        """Call after `track` to start from an earlier run. Does nothing when this run resumes."""
-        self._keeper.initialize_from(
-            StoragePath.at(path), tuple(self._subject.objects) if only is None else only
-        )
+        """Start a new run, at step 0, from an earlier run's objects. Call it after `track`.
+
+        It does nothing when this run resumes from a checkpoint of its own.
+
+        Args:
+            path: A checkpoint's folder, as a local path or a URI.
+            only: The names to load. By default, every tracked object, but not `loop.state`.
+
+        Raises:
+            CheckpointDamaged: The checkpoint is missing or corrupt.
+            StateMismatch: The checkpoint does not fit the tracked objects.
+
+        Example:
+            >>> from tune_resume import Loop
+            >>> earlier = Loop("runs/earlier", weights=[0.5, 2.0])
+            >>> for step in earlier.steps(1):
+            ...     pass
+            >>> weights = [0.0, 0.0]
+            >>> loop = Loop("runs/later", weights=weights)
+            >>> loop.initialize_from("runs/earlier/checkpoint_000000")
+            >>> weights
+            [0.5, 2.0]
+        """
+        if only is None:
+            only = tuple(self._source.objects)
+        self._checkpointer.initialize_from(StoragePath.at(path), only)
 
     def restore(self) -> Path | None:
-        """Load the newest intact checkpoint; `steps` does so itself. Returns the folder that
-        `report(folder=...)` committed with it, for a framework that owns the loop."""
-        if not self._restored:
-            keeper, subject = self._keeper, self._subject
-            subject.state.note_setup(subject.roots())
-            self._progress = keeper.resume(self._pointer) or Progress()
-            if keeper.skipped_start:
-                keeper.initialize_from(*keeper.skipped_start)
-            self._restored = True
-            if self._tune and keeper.undelivered:
-                result, checkpoint = keeper.undelivered
-                self._tune.report(keeper.stamp(result, redelivered=True), checkpoint)
-        return self._subject.restored_folder
+        """Load the newest intact checkpoint, if there is one. Only the first call loads anything.
+
+        `steps` calls this itself. Call it when a framework, such as Lightning, runs the training loop.
+
+        Returns:
+            A temporary copy of the folder that `report(folder=...)` saved with the checkpoint, or None.
+
+        Raises:
+            StateMismatch: The checkpoint does not fit the tracked objects.
+            UnsavableState: A tracked object cannot be restored in place.
+            CannotResume: The checkpoint was not made by `Loop`, or was made with another seed.
+
+        Example:
+            >>> from tune_resume import Loop
+            >>> loop = Loop("runs/restore")
+            >>> loop.restore() is None  # this is the first run
+            True
+        """
+        source = self._source
+        checkpointer = self._checkpointer
+        if source.is_restored:
+            return source.restored_folder
+        source.state.note_setup(source.roots())
+        self._progress = checkpointer.resume(self._rays_checkpoint) or Progress()
+        if deferred := checkpointer.deferred_initialize:
+            checkpointer.initialize_from(deferred.checkpoint, deferred.only)
+        source.is_restored = True
+        unreported = checkpointer.unreported_result
+        if self._tune_trial and unreported:
+            result = checkpointer.add_result_keys(unreported.result, redelivered=True)
+            self._tune_trial.report(result, unreported.checkpoint)
+        return source.restored_folder
 
     def steps(self, count: int | None = None) -> Iterator[int]:
-        """The step numbers from where the run stopped up to `count`. A step ends with the loop's body."""
+        """Restore, then yield the numbers of the steps that are left. Use it in place of `range`.
+
+        A step is saved when the body of the `for` loop ends. One that ends in `break` or an exception
+        is not saved.
+
+        Args:
+            count: The total number of steps, counting those before a resume. None means no limit.
+
+        Yields:
+            The step's number, counted from 0.
+
+        Raises:
+            UnsavableState: Something that is tracked cannot be saved.
+            SaveFailed: A checkpoint could not be written.
+            StateMismatch: The checkpoint does not fit the tracked objects. See also `restore`.
+
+        Example:
+            >>> from tune_resume import Loop
+            >>> list(Loop("runs/steps").steps(2))
+            [0, 1]
+            >>> list(Loop("runs/steps").steps(5))
+            [2, 3, 4]
+        """
         self.restore()
         while count is None or self.iteration < count:
-            self._in_step = True
+            self._is_in_step = True
             try:
                 yield self.iteration
             except GeneratorExit:
                 # A `break` and an exception look the same from here, so the step is not saved.
-                self._keeper.finish()
-                if self._tune and self._metrics is not None:
-                    self._tune.report_later(self._result(self.iteration + 1))
+                self._checkpointer.saver.wait_without_raising()
+                if self._tune_trial and self._step_metrics is not None:
+                    self._tune_trial.report_later(self._take_result(self.iteration + 1))
                 raise
             finally:
-                self._in_step = False
+                self._is_in_step = False
             self._end_step()
-        self._keeper.wait()
-        if self._keeper.is_behind(self._progress):
-            self._keeper.save_next(self._progress, "automatic")
+        self._checkpointer.saver.wait()
+        if self._checkpointer.has_unsaved_steps(self._progress):
+            self._checkpointer.save_next(self._progress, AUTOMATIC)
 
     def report(self, metrics: Mapping[str, Any], folder: str | os.PathLike[str] | None = None) -> None:
-        """The step's result. `folder` is a framework's own checkpoint, which is copied into this step's.
+        """Report the step's result. Use it in place of `tune.report`.
 
-        Outside `steps`, each call ends a step.
+        Inside `steps`, the result is sent when the step ends, and several calls are merged. Outside
+        `steps`, each call ends a step.
+
+        Args:
+            metrics: The result, such as `{"loss": 0.3}`.
+            folder: A framework's own checkpoint folder. It is copied into this step's checkpoint, and
+                `restore` gives it back.
+
+        Raises:
+            CannotResume: Neither `steps` nor `restore` has been called yet.
+            ValueError: `folder` is not a folder.
+            SaveFailed: The call ended a step, and its checkpoint could not be written.
+
+        Example:
+            >>> from tune_resume import Loop
+            >>> loop = Loop("runs/report")
+            >>> for step in loop.steps(3):
+            ...     loop.report({"loss": 1 / (step + 1)})
         """
-        if not self._restored:
+        if not self._source.is_restored:
             raise CannotResume(
                 "loop.report() came before the restore, so a resumed run would start again. "
                 "Train inside `for step in loop.steps(...)`, or call loop.restore() first."
             )
-        if folder is not None and not os.path.isdir(folder):
-            raise ValueError(f"report(folder={os.fspath(folder)!r}) is not a folder. Pass the one to save.")
-        self._metrics = {**(self._metrics or {}), **metrics}
-        self._subject.folder_to_commit = folder or self._subject.folder_to_commit
-        if not self._in_step:
+        if folder is not None:
+            if not os.path.isdir(folder):
+                raise ValueError(
+                    f"report(folder={os.fspath(folder)!r}) is not a folder. Pass the one to save."
+                )
+            self._source.reported_folder = folder
+        if self._step_metrics is None:
+            self._step_metrics = {}
+        self._step_metrics.update(metrics)
+        if not self._is_in_step:
             self._end_step()
 
-    def _result(self, iteration: int) -> dict[str, Any]:
-        # A tensor would make the driver import torch, and hold on to the step's graph.
-        metrics = {k: v.tolist() if hasattr(v, "detach") else v for k, v in (self._metrics or {}).items()}
-        self._metrics = None
-        return self._keeper.stamp({**metrics, "training_iteration": iteration})
-
     def _end_step(self) -> None:
-        keeper, subject, iteration = self._keeper, self._subject, self.iteration + 1
         end_step()
-        result = None if self._metrics is None else self._result(iteration)
-        self._progress = Progress(iteration, {}, result)
-        if not self._checked:
-            subject.state.check(subject.roots())
-            self._checked = True
-        if self._tune and result is not None:
-            # Ray pauses a function with its last reported checkpoint, so every result brings one.
-            self._tune.report(result, keeper.save_next(self._progress, "asked", self._tune.highest_number))
-        elif self._tune:
-            keeper.save_if_due(self._progress, UNREPORTED_SAVE_S)
-        elif self._save_every_s is not None and subject.folder_to_commit is None:
-            keeper.save_if_due(self._progress, self._save_every_s)
+        iteration = self.iteration + 1
+        result = None if self._step_metrics is None else self._take_result(iteration)
+        self._progress = Progress(iteration, result=result)
+        if not self._has_checked_state:
+            # Refuse what cannot be saved now, since the timer's first save may be far off.
+            self._source.state.check(self._source.roots())
+            self._has_checked_state = True
+        self._save_and_report(self._progress)
+        self._source.reported_folder = None
+
+    def _save_and_report(self, progress: Progress) -> None:
+        checkpointer = self._checkpointer
+        tune_trial = self._tune_trial
+        if tune_trial and progress.result is not None:
+            # Ray pauses a function at its last reported checkpoint, so every result needs one.
+            checkpoint = checkpointer.save_next(progress, ASKED, tune_trial.highest_checkpoint_number)
+            tune_trial.report(progress.result, checkpoint)
+        elif tune_trial:
+            checkpointer.save_if_due(progress, SAVE_EVERY_S_WITHOUT_REPORTS)
+        elif self._save_every_s is not None and self._source.reported_folder is None:
+            checkpointer.save_if_due(progress, self._save_every_s)
         else:
-            keeper.save_next(self._progress, "automatic")
-        subject.folder_to_commit = None
+            checkpointer.save_next(progress, AUTOMATIC)
+
+    def _take_result(self, iteration: int) -> dict[str, Any]:
+        """Turn what the step has reported into a result, and clear it for the next step."""
+        result = {}
+        for key, value in (self._step_metrics or {}).items():
+            # A tensor would make the driver import torch, and would keep the step's graph alive.
+            is_tensor = hasattr(value, "detach")
+            result[key] = value.tolist() if is_tensor else value
+        result["training_iteration"] = iteration
+        self._step_metrics = None
+        return self._checkpointer.add_result_keys(result)
 
 
-def _current_trial() -> Any:
-    if "ray.tune" not in sys.modules:
-        return None
-    from tune_resume.tune.private.worker import FunctionTrial
-
-    return FunctionTrial.current()
-
-
-class _Tracked:
-    """The loop's objects as its `TrialCheckpointer` sees them."""
-
-    def __init__(
-        self,
-        loop: Loop,
-        caller: inspect.FrameInfo,
-        config: Mapping[str, Any],
-        not_saved: Iterable[str],
-        allow_missing: Iterable[str],
-    ) -> None:
-        self._loop = loop
-        self.name, self.source_file = "Loop", caller.filename
-        self.config, self.allow_missing, self.seed = config, allow_missing, 0
-        self.state = LiveState(not_saved, True, ChildActors(ACTOR_TIMEOUT_S), loop)
-        self.objects: dict[str, Any] = {}
-        self.folder_to_commit: str | os.PathLike[str] | None = None
-        self.restored_folder: Path | None = None
-
-    def roots(self) -> dict[str, Any]:
-        return {**self.objects, "state": self._loop.state}
-
-    def put(self, roots: dict[str, Any]) -> None:
-        if stale := [name for name, value in self.objects.items() if roots.get(name) is not value]:
-            raise UnsavableState(
-                f"{', '.join(stale)} cannot be restored in place, so your variable would keep its old "
-                f"value. Keep it in loop.state[{stale[0]!r}], and read it from there."
-            )
-        self._loop.state = roots["state"]
-
-    def write_own(self, folder: Path) -> dict[str, str] | None:
-        # The first checkpoint after taking over another trial's comes before any report.
-        source = self.folder_to_commit or (self.restored_folder if not self._loop._restored else None)
-        if source is None:
-            return None
-        _copy_users_files(source, folder)
-        return {"kind": "folder"}
-
-    def read_own(self, folder: Path, manifest: Manifest) -> None:
-        if manifest.returned:
-            # A copy, because frameworks write into the folder that they resume from.
-            self._copy = tempfile.TemporaryDirectory(prefix="tune_resume-")
-            self.restored_folder = Path(self._copy.name)
-            _copy_users_files(folder, self.restored_folder)
-
-    def read_unverified(self, checkpoint: StoragePath) -> Progress | None:
-        raise CannotResume(
-            f"{checkpoint} was not made by Loop, which cannot tell how to load it. Load it yourself "
-            "before loop.steps(), in a new run."
+def _trial_info(
+    tune_trial: TuneTrial | None,
+    folder: str | os.PathLike[str] | None,
+    config: Mapping[str, Any] | None,
+    source_file: str,
+) -> TrialInfo:
+    if tune_trial:
+        return TrialInfo(
+            tune_trial.trial_id, tune_trial.folder, tune_trial.pool, tune_trial.config, "Loop", source_file
         )
-
-    def set_up_again(self, seed: int) -> None:
-        raise CannotResume(
-            f"The newest intact checkpoint was made under seed {seed}, and this run was set up under "
-            f"{self.seed}. Run it again: the next start uses the right one."
-        )
-
-
-def _copy_users_files(source: str | os.PathLike[str], target: Path) -> None:
-    shutil.copytree(
-        source, target, ignore=shutil.ignore_patterns(PACKAGE_DIR, RAY_METADATA), dirs_exist_ok=True
-    )
+    if folder is None:
+        raise ValueError('Outside Tune, Loop needs a folder for its checkpoints, as in Loop("runs/a").')
+    path = StoragePath.at(folder)
+    return TrialInfo("default", path, path / POOL, config or {}, "Loop", source_file)

@@ -1,4 +1,4 @@
-"""What made a checkpoint: library versions and the git commit, and how they differ today."""
+"""The library versions and git commit that a checkpoint was saved with, and what has changed since."""
 
 import functools
 import os
@@ -9,13 +9,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from tune_resume.checkpoint.manifest import Manifest
+from tune_resume.storage.json_data import to_json
+from tune_resume.trial.source import TrialInfo
 
 LIBRARIES = ("tune_resume", "ray", "numpy", "torch", "keras", "sklearn")
 
 
 def versions() -> dict[str, str]:
-    in_use = {name: getattr(sys.modules.get(name), "__version__", None) for name in LIBRARIES}
-    return {"python": platform.python_version(), **{name: str(v) for name, v in in_use.items() if v}}
+    """Of Python, and of those libraries that this process has imported."""
+    found = {"python": platform.python_version()}
+    for library in LIBRARIES:
+        version = getattr(sys.modules.get(library), "__version__", None)
+        if version:
+            found[library] = str(version)
+    return found
 
 
 @functools.cache
@@ -28,17 +35,24 @@ def git_commit(source_file: str) -> str | None:
         return None
 
 
-def changes_since(saved: Manifest, config: Mapping[str, Any], class_name: str, commit: str | None) -> str:
-    """For a mismatch error: the likely causes."""
-    then = {"class": saved.class_name, "git commit": saved.git_commit, **saved.versions}
-    now = {"class": class_name, "git commit": commit, **versions()}
-    changes = [
-        f"{name} {then[name]} -> {now[name]}" for name in then if now.get(name, then[name]) != then[name]
-    ]
-    for key in sorted({*saved.config, *config}):
-        before, after = (repr(side[key]) if key in side else "absent" for side in (saved.config, config))
+def changes_since(manifest: Manifest, trial: TrialInfo) -> str:
+    """A sentence for a `StateMismatch` message that names the likely causes."""
+    saved = {"class": manifest.class_name, "git commit": manifest.git_commit, **manifest.versions}
+    current = {"class": trial.class_name, "git commit": git_commit(trial.source_file), **versions()}
+    changes = []
+    for name in saved:
+        if name in current and current[name] != saved[name]:
+            changes.append(f"{name} {saved[name]} -> {current[name]}")
+    config = to_json(trial.config)
+    for key in sorted({*manifest.config, *config}):
+        before = _describe(manifest.config, key)
+        after = _describe(config, key)
         if before != after:
             changes.append(f"config[{key!r}] {before} -> {after}")
     if not changes:
         return "Config, library versions and git commit are as they were at the save."
     return f"Changed since the save: {'; '.join(changes)}."
+
+
+def _describe(config: Mapping[str, Any], key: str) -> str:
+    return repr(config[key]) if key in config else "absent"

@@ -1,4 +1,4 @@
-"""The seed that a trial's `setup` runs under."""
+"""Chooses the seed for a new trial's `setup`."""
 
 import re
 import zlib
@@ -15,9 +15,11 @@ def choose_seed(
     """`config["seed"]`, else the given one, else the trial's number in its search, else 0."""
     for candidate in (config.get("seed"), given):
         if isinstance(candidate, Integral):
-            return int(candidate) % 2**32
+            return int(candidate) % 2**32  # NumPy takes no larger seed
     if folder is None or trial_id is None:
         return 0
     # Trial ids are random. The number that follows one in Ray's folder names is the same in every run.
     numbered = re.search(rf"{re.escape(trial_id)}_(\d+)", folder.name)
-    return int(numbered[1]) if numbered else zlib.crc32(trial_id.encode())
+    if numbered:
+        return int(numbered[1])
+    return zlib.crc32(trial_id.encode())  # the user chose the folders' names

@@ -1,8 +1,11 @@
-"""What a trial's process needs of Ray: its folder, its counters, its session and its actors."""
+"""The private parts of Ray that a trial's process needs: its folder, counters, session and actors."""
 
 from __future__ import annotations
 
 import copy
+import dis
+import functools
+import inspect
 from typing import Any
 
 from ray import tune
@@ -12,99 +15,135 @@ from ray.train._internal.session import get_session
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial.progress import Progress
+from tune_resume.tune.private import names
 from tune_resume.tune.private.checkpoints import is_training_result, path_of, training_result
 from tune_resume.tune.private.frames import ray_frames
 
-COUNTERS = {"time_total_s": "_time_total", "timesteps_total": "_timesteps_total"}
-COUNTERS |= {"episodes_total": "_episodes_total"}
-ACTOR_ATTRIBUTE_PREFIX = "__ray"
-LATE_TRAINABLE_ATTRIBUTES = {"_monitor"}  # Ray sets these after `setup`
+# Each total's key in a result, and the attribute of a Trainable that holds it.
+COUNTERS = {
+    "time_total_s": "_time_total",
+    "timesteps_total": "_timesteps_total",
+    "episodes_total": "_episodes_total",
+}
+SINCE_RESTORE_COUNTERS = ("_time_since_restore", "_timesteps_since_restore", "_iterations_since_restore")
+ACTOR_ATTRIBUTE_PREFIX = "__ray"  # of the attributes that Ray adds to an actor's instance
 
 
-def trial_places(trainable: Any) -> tuple[StoragePath | None, StoragePath | None]:
-    """The trial's folder and the experiment's pool. Neither exists for a trainable run by hand."""
-    if not (storage := trainable._storage):
+@functools.cache
+def constructor_attributes() -> frozenset[str]:
+    """The attributes that `Trainable.__init__` assigns, some of them after it has called `setup`.
+
+    They are read from its code. Comparing an instance before and after would also catch what the
+    constructor of a user's mixin assigns, which must be saved.
+    """
+    instructions = dis.get_instructions(inspect.unwrap(tune.Trainable.__init__))
+    return frozenset(instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR")
+
+
+def trial_folder_and_pool(trainable: Any) -> tuple[StoragePath | None, StoragePath | None]:
+    """Both are None for a trainable that is run by hand, outside Tune."""
+    storage = trainable._storage
+    if not storage:
         return None, None
     folder = StoragePath(storage.storage_filesystem, storage.trial_fs_path)
     return folder, folder.parent / POOL
 
 
-def highest_number(trainable: Any) -> int:
+def highest_checkpoint_number(trainable: Any) -> int:
+    """The highest one in Ray's records."""
     return int(trainable._storage.current_checkpoint_index)
 
 
 def persist_artifacts(trainable: Any) -> None:
+    """Upload the trial's working directory if the user asked for that, as Ray does after a save."""
     storage = trainable._storage
     storage.persist_artifacts(force=storage.sync_config.sync_artifacts_on_checkpoint)
 
 
 def progress_of(trainable: Any) -> Progress:
-    counters = {key: getattr(trainable, name) for key, name in COUNTERS.items()}
+    counters = {key: getattr(trainable, attribute) for key, attribute in COUNTERS.items()}
     return Progress(trainable._iteration, counters, trainable._last_result)
 
 
-def progress_in(pointer: Any) -> Progress:
-    """What Ray's records say of a checkpoint."""
-    metrics = pointer.metrics if is_training_result(pointer) else {}
-    return Progress(
-        metrics.get("training_iteration", 0), {key: metrics.get(key) for key in COUNTERS}, metrics
-    )
+def recorded_progress(restore_argument: Any) -> Progress:
+    """What Ray's records say of the checkpoint that `restore` was given. A bare path has no record."""
+    metrics = restore_argument.metrics if is_training_result(restore_argument) else {}
+    counters = {key: metrics.get(key) for key in COUNTERS}
+    return Progress(metrics.get("training_iteration", 0), counters, metrics)
 
 
 def set_progress(trainable: Any, progress: Progress) -> None:
-    for key, name in COUNTERS.items():
-        setattr(trainable, name, progress.counters.get(key))
-    trainable._time_total = trainable._time_total or 0.0
-    trainable._iteration, trainable._last_result = progress.iteration, progress.result
-    trainable._time_since_restore = trainable._timesteps_since_restore = 0
-    trainable._iterations_since_restore = 0
+    """Set Ray's counters as its own `restore` would."""
+    trainable._iteration = progress.iteration
+    trainable._last_result = progress.result
+    for key, attribute in COUNTERS.items():
+        setattr(trainable, attribute, progress.counters.get(key))
+    if not trainable._time_total:
+        trainable._time_total = 0.0  # Ray adds to it without a check for None
+    for attribute in SINCE_RESTORE_COUNTERS:
+        # If Ray has no such attribute, one that we added would be saved as the user's state.
+        if names.has(names.TRAINABLE, attribute):
+            setattr(trainable, attribute, 0)
 
 
-def reissue(trainable: Any, result: dict[str, Any]) -> dict[str, Any]:
+def set_last_result(trainable: Any, result: dict[str, Any]) -> dict[str, Any]:
+    """Make a checkpoint's result the trainable's last one. Returns it with the config put back."""
     trainable._last_result = {**result, "config": trainable.config}
     return trainable._last_result
 
 
 def is_own_actor(actor: Any) -> bool:
-    """Whether this process made the actor, and did not detach it."""
-    return bool(actor._ray_original_handle) and not actors(actor._actor_id.hex()).get("IsDetached")
+    """Whether this process created the actor, and did not detach it."""
+    if not actor._ray_original_handle:
+        return False
+    details = actors(actor._actor_id.hex())
+    return not details.get("IsDetached")
 
 
 def call_in_actor(actor: Any, function: Any, *arguments: Any) -> Any:
-    """Runs `function(instance, *arguments)` in the actor's process."""
+    """Start `function(instance, *arguments)` in the actor's process. Returns an object reference."""
     return actor.__ray_call__.remote(function, *arguments)
 
 
 class FunctionTrial:
-    """The trial that the calling function trainable belongs to."""
+    """The trial that the calling function trainable runs in. It is the `TuneTrial` of a `Loop`."""
 
     def __init__(self, trainable: Any) -> None:
-        self._trainable, self._session = trainable, get_session()
-        self.trial_id, self.config = trainable.trial_id, copy.deepcopy(trainable.config)
-        self.folder, self.pool = trial_places(trainable)
+        self._trainable = trainable
+        self._session = get_session()
+        self.trial_id = trainable.trial_id
+        self.config = copy.deepcopy(trainable.config)
+        self.folder, self.pool = trial_folder_and_pool(trainable)
         checkpoint = tune.get_checkpoint()
-        self.pointer = checkpoint and path_of(checkpoint)
-        self.highest_number = highest_number(trainable)
+        self.checkpoint = path_of(checkpoint) if checkpoint else None
+        self.highest_checkpoint_number = highest_checkpoint_number(trainable)
 
     @classmethod
     def current(cls) -> FunctionTrial | None:
+        """None unless Tune called the function that is running in this thread."""
         frame = next(ray_frames("_trainable_func"), None)
-        return cls(frame.f_locals["self"]) if frame else None
+        if frame is None:
+            return None
+        return cls(frame.f_locals["self"])
 
     def report(self, result: dict[str, Any], checkpoint: StoragePath | None) -> None:
-        """As `tune.report`, for a checkpoint that is in storage already."""
-        vars(self._session).pop("report", None)  # see `report_later`
+        """Like `tune.report`, but the checkpoint is in storage already, so Ray does not copy it."""
+        vars(self._session).pop("report", None)  # undo `report_later`
+        metrics = {**result, "checkpoint_dir_name": None}
         if checkpoint:
             persist_artifacts(self._trainable)
-        metrics = {**result, "checkpoint_dir_name": checkpoint and checkpoint.name}
+            metrics["checkpoint_dir_name"] = checkpoint.name
         self._session._report_training_result(training_result(checkpoint, metrics))
 
     def report_later(self, result: dict[str, Any]) -> None:
-        """Just before the function's next report, which Ray makes for it when it returns. Told now, Ray
-        might stop the trial while an exception is still on its way out, and the error would be lost."""
+        """Send `result` just before the function's next report, which Ray makes itself when it returns.
+
+        The caller cannot tell a `break` from an exception. If the result were sent now, Ray might stop
+        the trial while an exception is still propagating, and that error would be lost.
+        """
 
         def report_both(*args: Any, **kwargs: Any) -> None:
-            self.report(result, None)
+            self.report(result, None)  # this also puts the session's own method back
             self._session.report(*args, **kwargs)
 
         self._session.report = report_both

@@ -1,220 +1,333 @@
-"""`ResumableTrainable`: Ray's class API, with the checkpoint contract and automatic state."""
+"""`ResumableTrainable`: Ray's class API, with state that is saved, verified and restored automatically."""
 
-import copy
+import functools
 import inspect
 import os
 import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from ray import tune
 
-from tune_resume.checkpoint.manifest import Manifest
+from tune_resume.checkpoint.manifest import ASKED
 from tune_resume.errors import SaveFailed
-from tune_resume.state.rng import end_step, seed_everything
-from tune_resume.state.tracker import LiveState
+from tune_resume.state.rng import end_step
 from tune_resume.storage.path import StoragePath
-from tune_resume.storage.records import to_json
-from tune_resume.trial import user_files
-from tune_resume.trial.checkpointer import Progress, TrialCheckpointer
-from tune_resume.trial.seeds import choose_seed
 from tune_resume.tune.private import worker
 from tune_resume.tune.private.checkpoints import is_training_result, path_of, training_result
-from tune_resume.tune.worker.child_actors import ChildActors
+from tune_resume.tune.worker.child_actors import DEFAULT_TIMEOUT_S
+from tune_resume.tune.worker.trainable_source import TrainableSource
 
+# The methods that a subclass wrote for Ray 0.8, and their names today.
 _RENAMED = {"_setup": "setup", "_train": "step", "_save": "save_checkpoint", "_restore": "load_checkpoint"}
 
 
 class ResumableTrainable(tune.Trainable):
-    """Write `setup` and `step`. Everything on `self` is saved and restored, or refused by name."""
+    """A `tune.Trainable` that saves and restores itself. Write `setup` and `step`.
+
+    Everything on `self` is saved, with the state of the random number generators. What cannot be saved
+    is refused by name after the first step. In Tune, a trial resumes from its newest intact checkpoint.
+
+    Args:
+        config: The trial's config. Tune passes it, and any further arguments of `tune.Trainable`.
+
+    Attributes:
+        not_saved: Attributes to leave out, such as `"env"` or `"agent.cache"`. `setup` must rebuild them.
+        allow_missing: Attributes that a checkpoint may lack. They keep what `setup` gave them.
+        seed: The seed for `setup`, unless `config["seed"]` is an integer. By default, the trial's number
+            in the search, or 0 outside Tune.
+        save_every_s: How often to save between steps, in the background. None turns the timer off.
+        actor_timeout_s: How long a Ray actor held on `self` may take to answer a save or a restore.
+
+    Raises:
+        TypeError: The class has Ray 0.8's `_setup`, `_train`, `_save` or `_restore` instead of today's.
+
+    Example:
+        >>> from tune_resume import ResumableTrainable
+        >>> class Counter(ResumableTrainable):
+        ...     save_every_s = 60
+        ...
+        ...     def setup(self, config):
+        ...         self.total = 0
+        ...
+        ...     def step(self):
+        ...         self.total += self.config["amount"]
+        ...         return {"total": self.total}
+        >>> Counter({"amount": 2}).train()["total"]
+        2
+    """
 
     not_saved: Iterable[str] = ()
-    """Attributes to leave out, such as `"env"` or `"agent.cache"`. `setup` must rebuild them."""
     allow_missing: Iterable[str] = ()
-    """Attributes that a checkpoint may lack. They keep what `setup` gave them."""
     seed: Any = None
-    """The seed for `setup`, unless `config["seed"]` gives one. By default, the trial's number."""
     save_every_s: float | None = 300.0
-    """The most training time that a crash may cost. None turns the timer off."""
-    actor_timeout_s: float = 60.0
-    """How long an actor held on `self` may take to answer a save or a restore."""
+    actor_timeout_s: float = DEFAULT_TIMEOUT_S
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Helpers named like Ray 0.8's hooks are fine beside the method that replaced them.
-        stale = [old for old, new in _RENAMED.items() if hasattr(self, old) and not _overrides(self, new)]
-        if stale:
-            raise TypeError(
-                f"{type(self).__name__} defines Ray 0.8's {', '.join(stale)}, which Ray no longer calls. "
-                f"Rename {', '.join(f'{old} to {_RENAMED[old]}' for old in stale)}."
-            )
-        users = set(vars(self))
+        _refuse_methods_of_ray_0_8(self)
+        set_by_subclass = set(vars(self))
 
-        def set_up(_: dict[str, Any]) -> None:
-            del self.setup
-            self._resumable = _Trial(self, not_state=set(vars(self)) - users)
-            self._resumable.begin()
+        def set_up_resumably(config: dict[str, Any]) -> None:
+            del self.setup  # from here on, `self.setup` is the user's method again
+            present = set(vars(self))
+            set_by_ray = present - set_by_subclass
+            set_by_ray_after_setup = worker.constructor_attributes() - present
+            not_state = set_by_ray | set_by_ray_after_setup | {"_resumable"}
+            self._resumable = TrainableSource(self, not_state, functools.partial(_overrides, self))
+            self._resumable.set_up()
 
-        # Ray calls `setup` from its constructor, and `tune.with_parameters` overrides it in a subclass.
-        self.setup = set_up
+        # Ray's constructor calls `self.setup`, and we must run code before and after the user's. An
+        # attribute of the instance does that for any subclass, also the one `tune.with_parameters` makes.
+        self.setup = set_up_resumably
         super().__init__(*args, **kwargs)
 
     def initialize_from(self, path: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
-        """Call at the end of `setup` to start from an earlier run. Does nothing when this trial resumes."""
-        self._resumable.keeper.initialize_from(path_of(path), only)
+        """Start a new trial, at iteration 0, from an earlier run's attributes. Call it last in `setup`.
+
+        It does nothing when this trial resumes from a checkpoint of its own.
+
+        Args:
+            path: A checkpoint's folder, as a local path, a URI or a `tune.Checkpoint`.
+            only: The attributes to load. By default, all that `setup` has made so far.
+
+        Raises:
+            CheckpointDamaged: The checkpoint is missing or corrupt.
+            StateMismatch: The checkpoint does not fit those attributes.
+
+        Example:
+            >>> from tune_resume import ResumableTrainable
+            >>> class FineTune(ResumableTrainable):
+            ...     def setup(self, config):
+            ...         self.weights = [config["weight"]]
+            ...         if "start" in config:
+            ...             self.initialize_from(config["start"], only=["weights"])
+            >>> saved = FineTune({"weight": 0.5}).save("pretrained")
+            >>> FineTune({"weight": 0.0, "start": "pretrained"}).weights
+            [0.5]
+        """
+        self._resumable.checkpointer.initialize_from(path_of(path), only)
 
     def save_checkpoint(self, checkpoint_dir: str) -> Any:
-        """Optional. Write more files in the folder; return None, a dict or a path inside it."""
+        """Optional. Override it to add files of your own to each checkpoint. They are hashed too.
+
+        In a class that overrides it, an attribute that cannot be saved is a warning instead of an error.
+
+        Args:
+            checkpoint_dir: The local folder to write in.
+
+        Returns:
+            None, a dict, or a path inside the folder. `load_checkpoint` gets it back.
+
+        Raises:
+            SaveFailed: From `save`, if this method raises or returns anything else.
+
+        Example:
+            >>> from pathlib import Path
+            >>> from tune_resume import ResumableTrainable
+            >>> class WithNotes(ResumableTrainable):
+            ...     def save_checkpoint(self, checkpoint_dir):
+            ...         Path(checkpoint_dir, "notes.txt").write_text("warm-up is done")
+            >>> saved = WithNotes().save("with_notes")
+            >>> Path("with_notes/notes.txt").read_text()
+            'warm-up is done'
+        """
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        """Optional. Gets what `save_checkpoint` returned, after the automatic state is back."""
+        """Optional. Override it to read what `save_checkpoint` wrote. The attributes are restored first.
+
+        Args:
+            checkpoint: What `save_checkpoint` returned, with a path changed to where the checkpoint is
+                now. If it returned None, the checkpoint's folder.
+
+        Raises:
+            Exception: Whatever your method raises is passed on by `restore`.
+
+        Example:
+            >>> from tune_resume import ResumableTrainable
+            >>> class WithPhase(ResumableTrainable):
+            ...     def save_checkpoint(self, checkpoint_dir):
+            ...         return {"phase": "warm-up"}
+            ...
+            ...     def load_checkpoint(self, checkpoint):
+            ...         print(checkpoint["phase"])
+            >>> saved = WithPhase().save("with_phase")
+            >>> WithPhase().restore("with_phase")
+            warm-up
+        """
 
     def train(self) -> dict[str, Any]:
-        trial, keeper = self._resumable, self._resumable.keeper
-        trial.resume_once()
-        if keeper.undelivered:
-            (missed, _), keeper.undelivered = keeper.undelivered, None
-            return keeper.stamp(worker.reissue(self, missed), redelivered=True)
+        """Run one `step`. Tune calls this. Override `step`, not this method.
+
+        Returns:
+            The step's result, with Ray's keys and `experiment_id`, `redelivered`, `resume_note` and
+            `restored_from`. Right after a resume it may instead be the checkpoint's last result, with
+            `redelivered` set, if the driver may have missed it.
+
+        Raises:
+            UnsavableState: An attribute cannot be saved, or the step changed `self.config`.
+            SaveFailed: A save by the timer failed.
+
+        Example:
+            >>> from tune_resume import ResumableTrainable
+            >>> class Constant(ResumableTrainable):
+            ...     def step(self):
+            ...         return {"loss": 1.0}
+            >>> Constant().train()["training_iteration"]
+            1
+        """
+        source = self._resumable
+        checkpointer = source.checkpointer
+        source.ensure_resumed()
+        if unreported := checkpointer.unreported_result:
+            checkpointer.unreported_result = None
+            result = worker.set_last_result(self, unreported.result)
+            return checkpointer.add_result_keys(result, redelivered=True)
         # Before the step, not after: by now Ray has had its chance to ask for a save of its own.
-        keeper.save_if_due(worker.progress_of(self), self.save_every_s)
-        result = keeper.stamp(super().train())
+        checkpointer.save_if_due(worker.progress_of(self), self.save_every_s)
+        result = checkpointer.add_result_keys(super().train())
         end_step()
-        trial.check()
+        source.check_after_step()
         return result
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:
-        trial, keeper = self._resumable, self._resumable.keeper
-        trial.resume_once()
+        """Write a checkpoint. Tune calls this, and it also works with no cluster.
+
+        Args:
+            checkpoint_dir: A new or empty folder, as a local path or a URI. By default, the trial's next
+                checkpoint folder, or a temporary folder outside Tune.
+
+        Returns:
+            Ray's record of the save. Its `checkpoint` attribute is a `tune.Checkpoint`.
+
+        Raises:
+            SaveFailed: The folder is not empty, or the checkpoint could not be written.
+            UnsavableState: An attribute cannot be saved.
+
+        Example:
+            >>> from tune_resume import ResumableTrainable
+            >>> class Model(ResumableTrainable):
+            ...     def setup(self, config):
+            ...         self.weights = [0.5]
+            >>> saved = Model().save("first")
+            >>> saved.checkpoint.get_metadata()["training_iteration"]
+            0
+        """
+        checkpointer = self._resumable.checkpointer
+        self._resumable.ensure_resumed()
         progress = worker.progress_of(self)
-        if checkpoint_dir is None and keeper.folder:
-            target = keeper.save_next(progress, "asked", worker.highest_number(self))
+        if checkpoint_dir is None and checkpointer.folder:
+            target = checkpointer.save_next(progress, ASKED, worker.highest_checkpoint_number(self))
             worker.persist_artifacts(self)
         else:
             target = StoragePath.at(checkpoint_dir or tempfile.mkdtemp(prefix="checkpoint_"))
-            if found := target.names():
+            if existing := target.names():
                 raise SaveFailed(
-                    f"{target} already holds {', '.join(found[:3])}; a checkpoint needs a new or empty "
+                    f"{target} already holds {', '.join(existing[:3])}; a checkpoint needs a new or empty "
                     "folder, since it is never written over. Nothing was changed. Pass another folder."
                 )
-            keeper.save(target, progress)
+            checkpointer.save(target, progress)
         return training_result(target, dict(progress.result or {}))
 
     def restore(self, checkpoint_path: Any) -> None:
-        trial = self._resumable
-        if trial.keeper.folder and is_training_result(checkpoint_path):
-            trial.resume(checkpoint_path)
+        """Verify a checkpoint, then load it. It works with no cluster.
+
+        When you call it, it loads that checkpoint or raises. When Tune calls it, it loads the trial's
+        newest intact checkpoint, since Tune's records can be stale.
+
+        Args:
+            checkpoint_path: A local path, a URI, a `tune.Checkpoint`, or what `save` returned.
+
+        Raises:
+            CheckpointDamaged: The checkpoint is missing or corrupt. Nothing was loaded.
+            StateMismatch: It does not fit what `setup` builds now. Nothing was loaded.
+            UnsupportedVersion: A newer release wrote it.
+
+        Example:
+            >>> from tune_resume import ResumableTrainable
+            >>> class Model(ResumableTrainable):
+            ...     def setup(self, config):
+            ...         self.losses = []
+            >>> first, second = Model(), Model()
+            >>> first.losses.append(0.25)
+            >>> second.restore(first.save("trained"))
+            >>> second.losses
+            [0.25]
+        """
+        source = self._resumable
+        is_called_by_tune = source.checkpointer.folder and is_training_result(checkpoint_path)
+        if is_called_by_tune:
+            source.resume(checkpoint_path)
         else:
-            trial.recorded = worker.progress_in(checkpoint_path)
-            worker.set_progress(self, trial.keeper.restore(path_of(checkpoint_path)))
+            source.restore(checkpoint_path)
 
     def reset(self, new_config: dict[str, Any], *args: Any, **kwargs: Any) -> bool:
-        """A reused actor starts as a new one would, so nothing leaks from one trial to the next."""
+        """Start a new trial in this object. Tune calls this under `reuse_actors=True`.
+
+        It stops the trainable, drops every attribute and runs the constructor again, so that nothing
+        leaks from one trial to the next. `reset_config` is not called.
+
+        Args:
+            new_config: The new trial's config. Further arguments go to the constructor.
+
+        Returns:
+            Always True.
+
+        Raises:
+            Exception: Whatever your `cleanup` or `setup` raises.
+
+        Example:
+            >>> from tune_resume import ResumableTrainable
+            >>> class Model(ResumableTrainable):
+            ...     def setup(self, config):
+            ...         self.rate = config["rate"]
+            >>> model = Model({"rate": 0.1})
+            >>> model.reset({"rate": 0.2}), model.rate
+            (True, 0.2)
+        """
         self.stop()
         self.__dict__.clear()
         type(self).__init__(self, new_config, *args, **kwargs)
         return True
 
     def stop(self) -> None:
-        if trial := vars(self).get("_resumable"):  # absent after a reset that failed early
-            try:
-                trial.keeper.finish()
-                super().stop()
-            finally:
-                trial.actors.kill_all(trial.roots())
+        """Wait for a background save, run `cleanup`, and kill the Ray actors that this trial created.
+
+        Raises:
+            Exception: Whatever your `cleanup` raises. The actors are killed all the same.
+
+        Example:
+            >>> from tune_resume import ResumableTrainable
+            >>> class Model(ResumableTrainable):
+            ...     def cleanup(self):
+            ...         print("closed")
+            >>> Model().stop()
+            closed
+        """
+        source = vars(self).get("_resumable")
+        if source is None:  # a `reset` failed before it reached `setup`
+            return
+        try:
+            source.checkpointer.saver.wait_without_raising()
+            super().stop()
+        finally:
+            source.kill_child_actors()
 
 
-def _overrides(trainable: ResumableTrainable, name: str) -> bool:
-    # Ray wraps every method of an actor's class.
-    own, base = (inspect.unwrap(getattr(cls, name)) for cls in (type(trainable), ResumableTrainable))
-    return own is not base
+def _overrides(trainable: ResumableTrainable, method: str) -> bool:
+    # Unwrapped, because Ray wraps every method of an actor's class.
+    own = inspect.unwrap(getattr(type(trainable), method))
+    inherited = inspect.unwrap(getattr(ResumableTrainable, method))
+    return own is not inherited
 
 
-class _Trial:
-    """The trainable as its `TrialCheckpointer` sees it. Apart, so that these names stay free for the user."""
-
-    def __init__(self, trainable: ResumableTrainable, not_state: set[str]) -> None:
-        self._trainable = trainable
-        self._not_state = not_state | worker.LATE_TRAINABLE_ATTRIBUTES | {"_resumable"}
-        self._made_by_setup: set[str] = set()
-        self._resumed = self._checked = False
-        self.name = type(trainable).__name__
-        self.source_file = inspect.getfile(inspect.unwrap(type(trainable).step))
-        self.config = copy.deepcopy(trainable.config)
-        self.allow_missing = trainable.allow_missing
-        self.actors = ChildActors(trainable.actor_timeout_s)
-        self.recorded = Progress()  # what Ray's records say of the checkpoint that it named
-        folder, pool = worker.trial_places(trainable)
-        self.keeper = TrialCheckpointer(self, folder, trainable.trial_id, pool)
-        self.seed = self._own_seed = choose_seed(self.config, trainable.seed, folder, trainable.trial_id)
-
-    def begin(self) -> None:
-        likely = self.keeper.ladder(None).likely_seed() if self.keeper.folder else None
-        self._set_up(self.seed if likely is None else likely)
-
-    def resume_once(self) -> None:
-        """Ray calls `restore` only if its records list a checkpoint, and they can be stale."""
-        if self.keeper.folder and not self._resumed:
-            self.resume(None)
-
-    def resume(self, pointer: Any) -> None:
-        self.recorded = worker.progress_in(pointer)
-        progress = self.keeper.resume(path_of(pointer) if pointer else None)
-        self._resumed = True
-        if progress is not None:
-            worker.set_progress(self._trainable, progress)
-        elif self.keeper.skipped_start or self.seed != self._own_seed:
-            self.set_up_again(self._own_seed)
-
-    def check(self) -> None:
-        now, then = to_json(self._trainable.config), self._config_at_setup
-        if changed := [key for key in now.keys() | then.keys() if repr(now.get(key)) != repr(then.get(key))]:
-            why = f"had {min(changed)!r} changed after setup, and Ray's config is not saved"
-            self.state.refuse({"config": f"{why}. Keep that value in an attribute of its own"})
-        if not self._checked:
-            self.state.check(self.roots())
-            self._checked = True
-
-    def roots(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._trainable).items() if name not in self._not_state}
-
-    def put(self, roots: dict[str, Any]) -> None:
-        for name in self.roots().keys() - roots.keys():
-            del self._trainable.__dict__[name]
-        self._trainable.__dict__.update(roots)
-
-    def write_own(self, folder: Path) -> dict[str, str] | None:
-        if not _overrides(self._trainable, "save_checkpoint"):
-            return None
-        return user_files.record(self._trainable.save_checkpoint(str(folder)), folder)
-
-    def read_own(self, folder: Path, manifest: Manifest) -> None:
-        if manifest.returned:
-            self._trainable.load_checkpoint(user_files.replay(manifest.returned, folder))
-
-    def read_unverified(self, checkpoint: StoragePath) -> Progress | None:
-        if not _overrides(self._trainable, "load_checkpoint"):
-            return None
-        with tune.Checkpoint(checkpoint.path, checkpoint.fs).as_directory() as folder:
-            self._trainable.load_checkpoint(user_files.replay(user_files.guess(Path(folder)), Path(folder)))
-        return self.recorded
-
-    def set_up_again(self, seed: int) -> None:
-        self._trainable.cleanup()
-        self.actors.kill_all(self.roots())
-        self.put({name: value for name, value in self.roots().items() if name not in self._made_by_setup})
-        self._set_up(seed)
-
-    def _set_up(self, seed: int) -> None:
-        trainable, before = self._trainable, set(self.roots())
-        strict = not _overrides(trainable, "save_checkpoint")
-        self.seed, self.state = seed, LiveState(trainable.not_saved, strict, self.actors, trainable)
-        seed_everything(seed)
-        trainable.setup(copy.deepcopy(self.config))
-        self._config_at_setup = to_json(trainable.config)
-        self._made_by_setup = self.roots().keys() - before
-        # `setup` may have set these on the instance.
-        self.allow_missing = trainable.allow_missing
-        if trainable.not_saved is not type(trainable).not_saved:
-            self.state = LiveState(trainable.not_saved, strict, self.actors, trainable)
-        self._not_state |= {"not_saved", "allow_missing", "save_every_s", "actor_timeout_s"}
-        self.state.note_setup(self.roots())
+def _refuse_methods_of_ray_0_8(trainable: ResumableTrainable) -> None:
+    # A helper named `_train` is fine in a class that also has `step`.
+    outdated = [
+        old for old, new in _RENAMED.items() if hasattr(trainable, old) and not _overrides(trainable, new)
+    ]
+    if outdated:
+        renames = ", ".join(f"{old} to {_RENAMED[old]}" for old in outdated)
+        raise TypeError(
+            f"{type(trainable).__name__} defines Ray 0.8's {', '.join(outdated)}, which Ray no longer calls. "
+            f"Rename {renames}."
+        )

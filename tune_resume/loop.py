@@ -1,0 +1,85 @@
+"""The public `Loop`: the Ray-free loop of `trial/loop.py`, connected to Tune when it runs in a trial."""
+
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tune_resume.trial.loop import BaseLoop, TuneTrial
+from tune_resume.tune.worker.child_actors import ChildActors
+
+
+class Loop(BaseLoop):
+    """Saves and resumes the training loop of a function trainable or a plain script.
+
+    Create it before your models, since it seeds Python, NumPy and torch. Name what to save with `track`,
+    keep plain numbers in the dict `loop.state`, and train in `for step in loop.steps(...)`. After a crash,
+    the same code continues from the newest intact checkpoint.
+
+    Args:
+        folder: Where the checkpoints go, as a local path or a URI. Inside Tune, the trial's folder is used.
+        seed: The seed, unless `config["seed"]` is an integer. By default, the trial's number in the
+            search, or 0 outside Tune. A resumed run uses its checkpoint's seed.
+        config: The run's settings, recorded in each checkpoint. Inside Tune, the trial's config is used.
+        not_saved: Parts of the tracked objects to leave out, such as `"agent.cache"`.
+        allow_missing: Names that a checkpoint may lack. They keep the values that they were built with.
+        save_every_s: Outside Tune, save this often, in the background, instead of after every step.
+        **objects: Objects to save, as for `track`.
+
+    Raises:
+        ValueError: There is no `folder`, and this is not a Tune trial.
+        UnsavableState: One of `objects` cannot be restored in place.
+
+    Example:
+        >>> import numpy as np
+        >>> from tune_resume import Loop
+        >>> def train(epochs):
+        ...     loop = Loop("runs/example")
+        ...     weights = np.zeros(2)
+        ...     loop.track(weights=weights)
+        ...     for epoch in loop.steps(epochs):
+        ...         print("epoch", epoch)
+        ...         weights += 1
+        ...         loop.report({"total": weights.sum()})
+        ...     return weights.tolist()
+        >>> train(1)
+        epoch 0
+        [1.0, 1.0]
+        >>> train(2)
+        epoch 1
+        [2.0, 2.0]
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        seed: int | None = None,
+        config: Mapping[str, Any] | None = None,
+        not_saved: Iterable[str] = (),
+        allow_missing: Iterable[str] = (),
+        save_every_s: float | None = None,
+        **objects: Any,
+    ) -> None:
+        caller = inspect.stack(context=0)[1]
+        super().__init__(
+            folder,
+            seed=seed,
+            config=config,
+            not_saved=not_saved,
+            allow_missing=allow_missing,
+            save_every_s=save_every_s,
+            source_file=caller.filename,
+            tune_trial=_current_tune_trial(),
+            actors=ChildActors(),
+        )
+        self.track(**objects)
+
+
+def _current_tune_trial() -> TuneTrial | None:
+    if "ray.tune" not in sys.modules:  # a plain script need not wait for Ray to be imported
+        return None
+    from tune_resume.tune.private.worker import FunctionTrial
+
+    return FunctionTrial.current()
