@@ -1,10 +1,12 @@
 """What a program may rely on. Add to it; never take away or change."""
 
 import inspect
+import pickle
 import re
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 
 import tune_resume
@@ -36,6 +38,17 @@ ERRORS = (
     "CannotResume CheckpointDamaged ResumeDiffers SaveFailed StateMismatch StorageUnavailable "
     "TrialRestarted TuneResumeError UnsavableState UnsupportedVersion"
 )
+# Where pickles from release 0.1.0 look for each name.
+OLD_MODULES = {
+    "Loop": "adapters.loop",
+    "ResumableTrainable": "adapters.trainable",
+    "SafeBOHB": "adapters.hyperband",
+    "SafeHyperBand": "adapters.hyperband",
+    "SafeScheduler": "adapters.wrapper",
+    "check_resume": "adapters.check",
+    "load": "state.load",
+    **dict.fromkeys(ERRORS.split(), "errors"),
+}
 OPTIONS = {"not_saved": (), "allow_missing": (), "seed": None, "save_every_s": 300, "actor_timeout_s": 60}
 FLAGS = {
     "": "--version",
@@ -89,3 +102,20 @@ def test_importing_the_package_imports_neither_ray_nor_torch():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_tab_completion_shows_every_public_name():
+    assert set(tune_resume.__all__) <= set(dir(tune_resume))
+
+
+@pytest.mark.parametrize("name", tune_resume.__all__)
+def test_a_new_pickle_names_the_public_path(name):
+    for library in (pickle, cloudpickle):
+        assert library.dumps(getattr(tune_resume, name), protocol=0).startswith(
+            f"ctune_resume\n{name}\n".encode()
+        )
+
+
+@pytest.mark.parametrize(("name", "module"), OLD_MODULES.items())
+def test_an_old_pickle_still_finds_its_name(name, module):
+    assert pickle.loads(f"ctune_resume.{module}\n{name}\n.".encode()) is getattr(tune_resume, name)

@@ -60,14 +60,24 @@ def is_alive(process):
         return False
 
 
+def wait_for_save(folder, iteration):
+    deadline = time.monotonic() + 30
+    while True:
+        saved = read_manifest(checkpoints(folder)[0]).training_iteration
+        if saved == iteration or time.monotonic() > deadline:
+            return saved
+        time.sleep(0.05)
+
+
 class Crashing(lost_replay_buffer.Agent):
     save_every_s = 1e-9  # Ray asks for no save, so only the timer's can help
 
     def step(self):
         marker = Path(self.config["marker"])
         if self.iteration == 5 and not marker.exists():
-            self._resumable.checkpointer.saver.wait()  # so that it is known which save was the last
-            saved = read_manifest(checkpoints(self._resumable.checkpointer.folder)[0]).training_iteration
+            # Wait for the save that the timer began before this step, so that it is known to be the last.
+            (folder,) = marker.parent.glob(f"*/*{self.trial_id}*")
+            saved = wait_for_save(StoragePath.at(folder), self.iteration)
             marker.write_text(f"{saved} {pid_of(self.buffer)} {pid_of(self.learner)}")
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step()
@@ -84,7 +94,7 @@ def test_state_in_other_actors_survives_a_crash(tmp_path):
     analysis = tune.run(Crashing, config=config, **options)
     (trial,) = analysis.trials
     saved, *pids = map(int, (tmp_path / "crashed").read_text().split())
-    assert have_ended(pids)
+    assert saved == 5 and have_ended(pids)
     right, rows = (
         undisturbed(lost_replay_buffer.Agent, config, "error", 8),
         reported(analysis, trial, "error"),
@@ -106,21 +116,25 @@ def test_actors_are_named_when_stuck_missing_or_late_and_end_with_their_trial(tm
             if "old" in config:
                 del self.buffer
 
+    class Lenient(WithoutBuffer):
+        allow_missing = ("buffer",)
+        actor_timeout_s = 3
+
     shared = lost_replay_buffer.Buffer.options(name="shared").remote()
     config = {"lr": 0.05, "borrowed": ray.get_actor("shared")}
-    old, new = WithoutBuffer({**config, "old": True}), WithoutBuffer(config)
+    old, strict, new = WithoutBuffer({**config, "old": True}), WithoutBuffer(config), Lenient(config)
     ray.get(old.learner.learn.remote([(0, 1, 1.0, 1)]))
     old.save(str(tmp_path / "old"))
     with pytest.raises(StateMismatch, match="missing: buffer"):
-        new.restore(str(tmp_path / "old"))
-    new._resumable.allow_missing = ["buffer"]
+        strict.restore(str(tmp_path / "old"))
+    strict.stop()
+    # This also waits for the actors to start, which may take longer than the timeout.
+    pids = [pid_of(actor) for actor in (old.learner, new.learner, new.buffer)]
     new.restore(str(tmp_path / "old"))
     assert ray.get(new.learner.__ray_call__.remote(lambda learner: learner.steps)) == 1
 
-    pids = [pid_of(actor) for actor in (old.learner, new.learner, new.buffer)]
-    new._resumable.actors._timeout_s = 0.5
     new.learner.__ray_call__.remote(lambda _: time.sleep(600))
-    with pytest.raises(SaveFailed, match="The actor learner did not answer within 0.5 s"):
+    with pytest.raises(SaveFailed, match="The actor learner did not answer within 3 s"):
         new.save(str(tmp_path / "stuck"))
     assert not (tmp_path / "stuck").exists()
     old.late = lost_replay_buffer.Buffer.remote()

@@ -13,15 +13,15 @@ from tune_resume.storage.path import StoragePath
 
 def test_changed_code_is_one_error_and_is_told_from_damage(tmp_path, capsys):
     key_not_found.main(str(tmp_path))
-    told = capsys.readouterr().out
+    output = capsys.readouterr().out
     for text in ("is intact", "missing: model.norm.bias", "reshaped: model.head.weight", "lr", "iteration 2"):
-        assert text in told
+        assert text in output
     Path(tmp_path, "tune_resume/arrays-0.safetensors").write_bytes(b"")
     with pytest.raises(CheckpointDamaged, match="arrays-0.safetensors is 0 bytes"):
         key_not_found.After({"lr": 0.02}).restore(str(tmp_path))
 
 
-def test_a_mismatch_never_falls_down_the_ladder(tmp_path):
+def test_a_mismatch_never_falls_back_to_an_older_checkpoint(tmp_path):
     def run(width):
         return list(Loop(tmp_path, model=torch.nn.Linear(1, width)).steps(3))
 
@@ -32,6 +32,7 @@ def test_a_mismatch_never_falls_down_the_ladder(tmp_path):
     assert sorted(tmp_path.iterdir()) == before and run(1) == []
 
 
+@pytest.mark.slow
 def test_a_pool_of_opponents_resumes_exactly():
     check_resume(self_play.SelfPlay, {})
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 
 from examples.lightning_loop import train
@@ -29,6 +30,7 @@ class Epochs(lightning.Callback):
         self.seen.append(trainer.current_epoch)
 
 
+@pytest.mark.slow
 def test_killed_and_with_its_newest_checkpoint_cut_it_ends_with_the_same_weights(tmp_path):
     straight, folder = train(tmp_path / "straight"), tmp_path / "disturbed"
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_EPOCH_4, folder], capture_output=True, text=True)

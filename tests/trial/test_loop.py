@@ -1,8 +1,12 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from tests.cluster.trainables import damage
-from tune_resume import CannotResume, Loop, UnsavableState
+from tests.trial import loop_with_references
+from tune_resume import CannotResume, Loop, SaveFailed, UnsavableState
 
 
 @pytest.mark.parametrize("value", [3, 0.5, "text", None, np.float32(1)])
@@ -58,3 +62,17 @@ def test_initialize_from_applies_only_when_there_is_nothing_to_resume(tmp_path):
     assert [run("old", 2), run("new", 1, start), run("new", 1, tmp_path / "gone")] == [2, 3, 3]
     damage(tmp_path / "new/checkpoint_000000", "cut")
     assert run("new", 1, start) == 3
+
+
+def test_a_format_1_checkpoint_that_refers_to_the_loop_resumes_exactly(tmp_path, caplog):
+    folder = shutil.copytree(Path(__file__).parent / "format_1_loop", tmp_path / "old")
+    _, straight = loop_with_references.run(tmp_path / "straight", 4)
+    loop, logger = loop_with_references.run(folder, 4)
+    assert logger.lines == straight.lines
+    assert sorted(path.name for path in folder.glob("*checkpoint_*")) == [
+        "checkpoint_000002",
+        "checkpoint_000003",
+    ]
+    assert logger.loop is loop and logger.report == loop.report
+    assert loop.state == {"loop": loop, "report": loop.report, "classes": [Loop, SaveFailed]}
+    assert not [record for record in caplog.records if record.levelname != "INFO"]

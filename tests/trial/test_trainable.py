@@ -18,6 +18,7 @@ from ray.train._internal.storage import StorageContext
 from tests.cluster.trainables import damage
 from tune_resume import CheckpointDamaged, ResumableTrainable, SaveFailed, StateMismatch, UnsavableState
 from tune_resume.checkpoint.manifest import read_manifest
+from tune_resume.state.format.listing import list_contents
 from tune_resume.storage.path import StoragePath
 
 
@@ -331,3 +332,31 @@ def test_a_script_killed_inside_a_save_goes_on_exactly_and_then_stays_finished(t
     assert (code, lines[-1]) == (0, straight) and lines[0] in resumes_at
     assert run("a") == (0, [straight])
     assert len(list(tmp_path.glob("a/checkpoint_*"))) == 2
+
+
+def test_rays_own_attributes_are_not_saved_but_a_mixins_are(tmp_path):
+    class Mixin(tune.Trainable):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.history = []
+
+    class Mixed(Walk, Mixin):
+        pass
+
+    first, second = Mixed(), Mixed()
+    first.history.append(1)
+    second.restore(first.save(tmp_path))
+    assert second.history == [1]
+    assert not list_contents(StoragePath.at(tmp_path)).keys() & vars(tune.Trainable()).keys()
+
+
+def test_a_counter_that_ray_lacks_is_not_set(tmp_path, monkeypatch):
+    walk = Walk()
+    saved = walk.save(tmp_path)
+    means(walk, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("tune_resume.tune.private.names.has", lambda *_: False)
+        walk.restore(saved)
+    assert walk.train()["iterations_since_restore"] == 3
+    walk.restore(saved)
+    assert walk.train()["iterations_since_restore"] == 1

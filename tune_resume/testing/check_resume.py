@@ -1,4 +1,4 @@
-"""`check_resume`: a straight run beside one that is resumed in a fresh process."""
+"""`check_resume`: compares a straight (uninterrupted) run with one that is resumed in a new process."""
 
 import copy
 import os
@@ -12,21 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import ray
 from ray.tune.result import AUTO_RESULT_KEYS, DEBUG_METRICS
 
 from tune_resume.errors import ResumeDiffers
-from tune_resume.state.format.listing import list_contents, read_values
 from tune_resume.state.request import as_names, is_under
 from tune_resume.state.rng import get_rng_state, set_rng_state
+from tune_resume.storage.json_data import to_json
 from tune_resume.storage.path import StoragePath
-from tune_resume.storage.records import to_json
+from tune_resume.testing.compare import result_differences, state_differences
 from tune_resume.tune.worker.trainable import ResumableTrainable
 
+# Ray's own result keys that differ between any two runs.
 _CLOCKS_AND_IDS = {*AUTO_RESULT_KEYS, *DEBUG_METRICS} - {"training_iteration", "timesteps_total"}
-_RUNS = ("straight", "resumed")
-_SHOWN = 8
+_MAX_DIFFERENCES_SHOWN = 8
+_MAX_ERROR_LINES_SHOWN = 30
+_RESULTS_FILE = "results"
 
 
 def check_resume(
@@ -37,117 +38,139 @@ def check_resume(
     tolerance: float = 0.0,
     ignore: Iterable[str] = (),
 ) -> None:
-    """Train `steps`, save, and train `steps` more, both here and after a restore in a fresh process.
+    """Check that a trainable resumes exactly. Call it from your own tests; it starts no cluster.
 
-    Raises `ResumeDiffers` with the first step at which a result or an attribute differs. `tolerance`,
-    both relative and absolute, is for GPU noise. `ignore` names results and attributes such as timings.
+    It trains `steps` steps and saves. Then it trains `steps` more, both in this process and after a
+    restore in a new one, and compares the results and the saved attributes at every step.
+
+    Args:
+        cls: A subclass of `ResumableTrainable`.
+        config: The config to train it with.
+        steps: How many steps to train before the save, and again after it.
+        tolerance: The relative and absolute difference to allow between floats, for GPU noise.
+        ignore: Result keys and attributes that may differ, such as timings.
+
+    Raises:
+        ResumeDiffers: The resumed run differs or fails. The message names the first step, and what differs.
+        TypeError: `cls` is not a subclass of `ResumableTrainable`.
+        ValueError: `steps` is below 1, or `tolerance` is negative.
+
+    Example:
+        >>> import random
+        >>> from tune_resume import ResumableTrainable, check_resume
+        >>> class Walk(ResumableTrainable):
+        ...     def setup(self, config):
+        ...         self.position = 0.0
+        ...
+        ...     def step(self):
+        ...         self.position += random.gauss(0, self.config["stride"])
+        ...         return {"position": self.position}
+        >>> check_resume(Walk, {"stride": 0.1})
     """
     if not (isinstance(cls, type) and issubclass(cls, ResumableTrainable)):
         raise TypeError(f"check_resume got {cls!r}. Pass a subclass of ResumableTrainable.")
-    if steps < 1 or not tolerance >= 0:
+    if steps < 1 or not tolerance >= 0:  # written so that NaN is refused too
         raise ValueError(f"check_resume got {steps=} and {tolerance=}. It needs 1 or more, and 0 or more.")
     ignored = as_names(ignore)
-    with tempfile.TemporaryDirectory(prefix="check_resume-") as name:
-        folder, config = Path(name), dict(config or {})
-        job = _pickled(cls, (cls, config, steps, folder))  # before training can change the module
-        generators = get_rng_state()
+    config = dict(config or {})
+    with tempfile.TemporaryDirectory(prefix="check_resume-") as temporary:
+        folder = Path(temporary)
+        job = _pickle_job(cls, config, steps, folder)  # now, since training can change the module's globals
+        callers_rng_state = get_rng_state()
         try:
-            straight = _run(cls, config, steps, folder, resuming=False)
+            straight = _run(cls, config, steps, folder, "straight")
         finally:
-            set_rng_state(generators)
-        resumed = _run_in_fresh_process(job, folder)
+            set_rng_state(callers_rng_state)
+        resumed = _resume_in_new_process(job, folder)
+
         for step in range(steps, 2 * steps + 1):
-            lines = _results_differ(straight.get(step, {}), resumed.get(step, {}), tolerance)
-            one, other = (StoragePath.at(folder / f"{run}-{step}") for run in _RUNS)
-            lines |= _states_differ(one, other, tolerance)
-            found = [f"  {key}: {text}" for key, text in lines.items() if not is_under(key, ignored)]
-            if found:
-                raise ResumeDiffers(_report(cls, step, steps, found))
+            differences = result_differences(straight.get(step, {}), resumed.get(step, {}), tolerance)
+            differences |= state_differences(
+                StoragePath.at(_checkpoint(folder, "straight", step)),
+                StoragePath.at(_checkpoint(folder, "resumed", step)),
+                tolerance,
+            )
+            lines = [f"  {key}: {text}" for key, text in differences.items() if not is_under(key, ignored)]
+            if lines:
+                raise ResumeDiffers(_message(cls, step, steps, lines))
 
 
-def _run(cls: Any, config: dict[str, Any], steps: int, folder: Path, resuming: bool) -> dict[int, Any]:
-    """The results after the first save, by step. From then on every step is saved."""
-    trainable, results = cls(copy.deepcopy(config)), {}
+def _checkpoint(folder: Path, run: str, step: int) -> str:
+    return str(folder / f"{run}-{step}")
+
+
+def _run(cls: Any, config: dict[str, Any], steps: int, folder: Path, run: str) -> dict[int, Any]:
+    """Reach step `steps`, then train `steps` more and save each. Returns the later results, by step."""
+    trainable = cls(copy.deepcopy(config))
+    results = {}
     try:
-        if resuming:
-            trainable.restore(str(folder / f"straight-{steps}"))
-        for _ in range(0 if resuming else steps):
-            trainable.train()
-        trainable.save(str(folder / f"{_RUNS[resuming]}-{steps}"))
+        if run == "resumed":
+            trainable.restore(_checkpoint(folder, "straight", steps))
+        else:
+            for _ in range(steps):
+                trainable.train()
+        trainable.save(_checkpoint(folder, run, steps))
         for step in range(steps + 1, 2 * steps + 1):
-            results[step] = to_json({k: v for k, v in trainable.train().items() if k not in _CLOCKS_AND_IDS})
-            trainable.save(str(folder / f"{_RUNS[resuming]}-{step}"))
+            result = trainable.train()
+            results[step] = to_json({key: result[key] for key in result if key not in _CLOCKS_AND_IDS})
+            trainable.save(_checkpoint(folder, run, step))
     finally:
         trainable.stop()
     return results
 
 
-def _pickled(cls: type, job: Any) -> bytes:
+def _pickle_job(cls: type, config: dict[str, Any], steps: int, folder: Path) -> bytes:
+    job = (cls, config, steps, folder)
     module = sys.modules[cls.__module__]
-    if module.__name__ == "__main__" or PathFinder.find_spec(module.__name__.partition(".")[0]):
+    top_package = module.__name__.partition(".")[0]
+    if module.__name__ == "__main__" or PathFinder.find_spec(top_package):
         return bytes(cloudpickle.dumps(job))
-    cloudpickle.register_pickle_by_value(module)  # a test module that only pytest can import
+    # The new process could not import the module, as with a test file that pytest loaded. Send its code.
+    cloudpickle.register_pickle_by_value(module)
     try:
         return bytes(cloudpickle.dumps(job))
     finally:
         cloudpickle.unregister_pickle_by_value(module)
 
 
-def _run_in_fresh_process(job: bytes, folder: Path) -> Any:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+def _resume_in_new_process(job: bytes, folder: Path) -> Any:
+    """Runs this module as a program; see `_main`."""
+    environment = dict(os.environ)
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     if ray.is_initialized():
         environment["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-    done = subprocess.run([sys.executable, "-m", __name__], input=job, env=environment, capture_output=True)
-    if done.returncode:
-        told = "\n".join(done.stderr.decode(errors="replace").splitlines()[-30:])
-        raise ResumeDiffers(f"The straight run passed, but the resumed one failed:\n{told}")
-    return pickle.loads((folder / "results").read_bytes())
+    process = subprocess.run(
+        [sys.executable, "-m", __name__], input=job, env=environment, capture_output=True
+    )
+    if process.returncode != 0:
+        lines = process.stderr.decode(errors="replace").splitlines()
+        last_lines = "\n".join(lines[-_MAX_ERROR_LINES_SHOWN:])
+        raise ResumeDiffers(f"The straight run passed, but the resumed one failed:\n{last_lines}")
+    return pickle.loads((folder / _RESULTS_FILE).read_bytes())
 
 
-def _close(a: Any, b: Any, tolerance: float) -> bool:
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_close(a[key], b[key], tolerance) for key in a)
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(_close(x, y, tolerance) for x, y in zip(a, b, strict=True))
-    if np.shape(a) == np.shape(b) and np.asarray(a).dtype.kind == np.asarray(b).dtype.kind == "f":
-        return bool(np.allclose(a, b, tolerance, tolerance, equal_nan=True))
-    return bool(np.array_equal(a, b))
-
-
-def _results_differ(straight: dict[str, Any], resumed: dict[str, Any], tolerance: float) -> dict[str, str]:
-    return {
-        key: f"the result is {straight.get(key)!r:.80} straight, {resumed.get(key)!r:.80} resumed"
-        for key in {**straight, **resumed}
-        if not _close(straight.get(key), resumed.get(key), tolerance)
-    }
-
-
-def _states_differ(straight: StoragePath, resumed: StoragePath, tolerance: float) -> dict[str, str]:
-    a, b = list_contents(straight), list_contents(resumed)
-    paths = [p for p in {**a, **b} if p not in a or p not in b or a[p].digest != b[p].digest]
-    if tolerance:
-        x, y = read_values(straight, set(paths)), read_values(resumed, set(paths))
-        paths = [p for p in paths if not (x.get(p) and y.get(p) and _close(x[p], y[p], tolerance))]
-    lines = {}
-    for path in paths:
-        one, other = (side[path].description if path in side else "absent" for side in (a, b))
-        lines[path] = f"{one}, with other values" if one == other else f"{one} straight, {other} resumed"
-    return lines
-
-
-def _report(cls: type, step: int, saved_at: int, found: list[str]) -> str:
-    when = f"step {step}" + (", right after the restore" if step == saved_at else "")
-    more = [f"  and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
-    advice = (
+def _message(cls: type, step: int, saved_at: int, differences: list[str]) -> str:
+    when = f"step {step}"
+    if step == saved_at:
+        when += ", right after the restore"
+    lines = [
+        f"{cls.__name__}, saved at step {saved_at} and resumed, first differs from a straight run at {when}:",
+        *differences[:_MAX_DIFFERENCES_SHOWN],
+    ]
+    if len(differences) > _MAX_DIFFERENCES_SHOWN:
+        lines.append(f"  and {len(differences) - _MAX_DIFFERENCES_SHOWN} more")
+    lines.append(
         "Look for state that is not on self (globals, closures, not_saved) and for unseeded randomness. "
         "Pass tolerance= for GPU noise, or ignore= for timings."
     )
-    head = (
-        f"{cls.__name__}, saved at step {saved_at} and resumed, first differs from a straight run at {when}:"
-    )
-    return "\n".join([head, *found[:_SHOWN], *more, advice])
+    return "\n".join(lines)
+
+
+def _main() -> None:
+    cls, config, steps, folder = pickle.load(sys.stdin.buffer)
+    results = _run(cls, config, steps, folder, "resumed")
+    (folder / _RESULTS_FILE).write_bytes(pickle.dumps(results))
 
 
 if __name__ == "__main__":
-    _cls, _config, _steps, _folder = pickle.load(sys.stdin.buffer)
-    (_folder / "results").write_bytes(pickle.dumps(_run(_cls, _config, _steps, _folder, resuming=True)))
+    _main()

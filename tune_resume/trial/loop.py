@@ -114,7 +114,8 @@ class BaseLoop:
     def initialize_from(self, path: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
         """Start a new run, at step 0, from an earlier run's objects. Call it after `track`.
 
-        It does nothing when this run resumes from a checkpoint of its own.
+        It does nothing when this run resumes from a checkpoint of its own. A plain value that the
+        earlier run never changed, such as a learning rate, stays as this run built it.
 
         Args:
             path: A checkpoint's folder, as a local path or a URI.
@@ -126,9 +127,9 @@ class BaseLoop:
 
         Example:
             >>> from tune_resume import Loop
-            >>> earlier = Loop("runs/earlier", weights=[0.5, 2.0])
-            >>> for step in earlier.steps(1):
-            ...     pass
+            >>> trained = [0.0, 0.0]
+            >>> for step in Loop("runs/earlier", weights=trained).steps(1):
+            ...     trained[:] = [0.5, 2.0]
             >>> weights = [0.0, 0.0]
             >>> loop = Loop("runs/later", weights=weights)
             >>> loop.initialize_from("runs/earlier/checkpoint_000000")

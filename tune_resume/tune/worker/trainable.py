@@ -84,7 +84,8 @@ class ResumableTrainable(tune.Trainable):
     def initialize_from(self, path: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
         """Start a new trial, at iteration 0, from an earlier run's attributes. Call it last in `setup`.
 
-        It does nothing when this trial resumes from a checkpoint of its own.
+        It does nothing when this trial resumes from a checkpoint of its own. A plain value that the
+        earlier run never changed, such as a learning rate, stays as this trial built it.
 
         Args:
             path: A checkpoint's folder, as a local path, a URI or a `tune.Checkpoint`.
@@ -98,11 +99,13 @@ class ResumableTrainable(tune.Trainable):
             >>> from tune_resume import ResumableTrainable
             >>> class FineTune(ResumableTrainable):
             ...     def setup(self, config):
-            ...         self.weights = [config["weight"]]
+            ...         self.weights = [0.0]
             ...         if "start" in config:
             ...             self.initialize_from(config["start"], only=["weights"])
-            >>> saved = FineTune({"weight": 0.5}).save("pretrained")
-            >>> FineTune({"weight": 0.0, "start": "pretrained"}).weights
+            >>> earlier = FineTune()
+            >>> earlier.weights[0] += 0.5
+            >>> saved = earlier.save("pretrained")
+            >>> FineTune({"start": "pretrained"}).weights
             [0.5]
         """
         self._resumable.checkpointer.initialize_from(path_of(path), only)
