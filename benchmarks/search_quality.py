@@ -84,9 +84,10 @@ class Safe(Search):
             self.searcher.on_trial_result(
                 trial.trial_id, {**result, "hyperband_info": {"budget": trial.steps}}
             )
-        self.halving.settle()
-        action = self.halving.next_move(trial.trial_id, trial.steps).action
-        self.paused += [trial] * (action is Action.WAIT)
+        self.halving.decide_promotions()
+        action = self.halving.next_step(trial.trial_id, trial.steps).action
+        if action is Action.WAIT:
+            self.paused.append(trial)
         return action is Action.RUN
 
 

@@ -15,10 +15,17 @@ import ray
 from ray import tune
 
 from tune_resume import SafeBOHB
-from tune_resume.tune.driver import scheduler
-from tune_resume.tune.driver.run import Run
+from tune_resume.tune.driver.session import DriverSession
 
-ENTRY_POINTS = ("admit", "on_start", "on_result", "on_logged", "on_checkpoint", "on_step_end", "choose")
+ENTRY_POINTS = (
+    "on_trial_added",
+    "on_trial_started",
+    "on_result",
+    "on_result_logged",
+    "on_checkpoint",
+    "on_step_end",
+    "choose_trial",
+)
 seconds, calls = Counter(), Counter()
 
 
@@ -83,9 +90,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, nargs=2, default=[1000, 10_000])
     few, many = parser.parse_args().trials
-    for name in ENTRY_POINTS:
-        setattr(Run, name, timed(getattr(Run, name)))
-    scheduler.start = timed(scheduler.start)
+    for name in (*ENTRY_POINTS, "start"):
+        setattr(DriverSession, name, timed(getattr(DriverSession, name)))
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = "4"
     ray.init(num_cpus=2, include_dashboard=False)
     small, large = measure(few), measure(many)

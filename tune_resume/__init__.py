@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from tune_resume.loop import Loop
     from tune_resume.state.load import load
     from tune_resume.testing.check_resume import check_resume
-    from tune_resume.tune.driver.hyperband import SafeBOHB, SafeHyperBand
-    from tune_resume.tune.driver.wrapper import SafeScheduler
+    from tune_resume.tune.driver.schedulers import SafeBOHB, SafeHyperBand, SafeScheduler
     from tune_resume.tune.worker.trainable import ResumableTrainable
 
 __version__ = "0.1.0"
@@ -31,9 +30,9 @@ __version__ = "0.1.0"
 _LAZY_MODULES = {
     "Loop": "loop",
     "ResumableTrainable": "tune.worker.trainable",
-    "SafeBOHB": "tune.driver.hyperband",
-    "SafeHyperBand": "tune.driver.hyperband",
-    "SafeScheduler": "tune.driver.wrapper",
+    "SafeBOHB": "tune.driver.schedulers",
+    "SafeHyperBand": "tune.driver.schedulers",
+    "SafeScheduler": "tune.driver.schedulers",
     "check_resume": "testing.check_resume",
     "load": "state.load",
 }

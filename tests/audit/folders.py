@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import xxhash
@@ -16,6 +16,7 @@ from tune_resume.cli import main
 from tune_resume.experiment.driver_files import keep
 from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal import Journal
+from tune_resume.search.journal_events import Paused, Saved, Started
 from tune_resume.search.state import Action
 from tune_resume.storage.layout import POOL, SEARCHER_STATE
 from tune_resume.storage.path import StoragePath
@@ -119,15 +120,15 @@ class Study:
         self.place, self.rows, self._checkpoints = StoragePath.at(address), {}, checkpoints
         settings = Settings("SafeBOHB", "training_iteration", "loss", "min", max_t, 3, True)
         self.journal, self.clock = Journal(self.place, []), 1_800_000_000
-        self.search = HyperBandState(
-            settings, write=lambda fact: self.journal.add({**fact, "at": self.clock})
-        )
-        self.search.record("started", settings=asdict(settings))
+        self.events = []
+        self.search = HyperBandState(settings)
+        self.search.on_record = lambda event: self.events.append(replace(event, at=self.clock))
+        self.search.record(Started(asdict(settings)))
         for number in range(count):
             trial = f"{number + 10:08x}"
             self.rows[trial] = []
             self.search.admit(trial, str(number), f"Train_{trial}")
-        self.search.seal()
+        self.search.close_open_bracket()
         self._train(steps)
         self.store()
 
@@ -165,14 +166,15 @@ class Study:
             name = None
             if self._checkpoints:
                 name = save(self.place / f"Train_{trial}", trial, iteration, pool=self.place / POOL).name
-            self.search.record("saved", trial=trial, checkpoint=name, iteration=iteration)
-            self.search.settle()
+            self.search.record(Saved(trial, name, iteration))
+            self.search.decide_promotions()
             if self.search.action(trial) is Action.WAIT:
-                self.search.record("paused", trial=trial, iteration=iteration)
+                self.search.record(Paused(trial, iteration))
 
     def store(self):
         """Write the journal, the logs and the driver's files as they now stand."""
-        self.journal.flush()
+        self.journal.append(self.events)
+        self.events = []
         for trial, rows in self.rows.items():
             (self.place / f"Train_{trial}/result.json").write(lines(rows).encode())
         statuses = {

@@ -30,6 +30,7 @@ from tests.audit.folders import (
 )
 from tune_resume.audit.causes import SEVERITIES, Cause
 from tune_resume.experiment.lease import Lease
+from tune_resume.search.journal_events import Exploited, Recovered
 from tune_resume.storage import path as place
 from tune_resume.storage.path import StoragePath
 from tune_resume.storage.records import encode_record
@@ -162,7 +163,7 @@ def test_the_journal_outranks_a_stale_snapshot(tmp_path):
 
 def test_recoveries_and_leftovers_are_only_information(tmp_path):
     study = Study(tmp_path)
-    study.search.record("recovered", trial=WINNER, message="its worker died")
+    study.search.record(Recovered(WINNER, "its worker died"))
     study.rows[WINNER][3]["resume_note"] = "its worker died"
     study.store()
     (tmp_path / f"Train_{WINNER}/.writing-1").mkdir()
@@ -232,7 +233,7 @@ def test_a_guarded_replay_is_judged_by_its_numbers(tmp_path, drift, lineage, exp
     study = Study(tmp_path)
     study.rows[WINNER][:0] = [{**row, "loss": row["loss"] + drift} for row in study.rows[WINNER][:3]]
     if lineage:
-        study.search.record("lineage", trial=WINNER, iteration=1, source="elsewhere")
+        study.search.record(Exploited(WINNER, 1, "elsewhere"))
     study.store()
     assert [finding["severity"] for finding in audit(tmp_path)["findings"]] == expected
 

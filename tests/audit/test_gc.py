@@ -23,6 +23,7 @@ from tests.audit.folders import (
     snapshot,
 )
 from tune_resume.audit import gc
+from tune_resume.search.journal_events import Ended
 from tune_resume.storage.layout import MANIFEST
 from tune_resume.storage.path import StoragePath
 
@@ -166,7 +167,7 @@ def test_a_loser_that_a_stale_snapshot_would_resume_keeps_its_checkpoint(tmp_pat
 
 def test_a_loser_that_still_owes_its_last_save_keeps_the_one_before(tmp_path):
     study = Study(tmp_path)
-    study.search.record("ended", trial=LOSER, outcome="stopped", reason="", save_at=2)
+    study.search.record(Ended(LOSER, "stopped", "", save_at=2))
     study.store()
     run("gc", tmp_path, "--apply")
     assert left(tmp_path) == {WINNER: [0, 1, 2], LOSER: [0]}

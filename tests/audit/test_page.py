@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.audit.folders import SAMPLES, SECOND, WINNER, Study, contents, plain_trial, run
+from tune_resume.search.journal_events import Recovered
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -40,7 +41,7 @@ def show(browser, tmp_path_factory):
 
 def test_curves_rungs_brackets_and_timeline(show, tmp_path):
     study = Study(tmp_path)
-    study.search.record("recovered", trial=SECOND, message="its worker died")
+    study.search.record(Recovered(SECOND, "its worker died"))
     study.store()
     page = show(tmp_path)
     assert page.locator(".curve").count() == 9

@@ -22,7 +22,7 @@ FOURTEEN_END_AT = {**NINE_END_AT, 10: 9, 11: 9, 12: 3, 13: 3, 14: 3}
 
 # Importing Ray takes seconds, so drivers are forked from a process that has done it.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.cluster.driver", "tune_resume.tune.driver.hyperband"])
+PROCESSES.set_forkserver_preload(["tests.cluster.driver", "tune_resume.tune.driver.schedulers"])
 
 
 class Study:
@@ -91,7 +91,7 @@ class Study:
         return sorted((self.steps - Counter(set(self.steps))).elements())
 
     def facts(self, kind):
-        return [fact for fact in read_journal(self.experiment).facts if fact["kind"] == kind]
+        return [fact for fact in read_journal(self.experiment).records if fact["kind"] == kind]
 
     def rows(self, trial):
         return list(map(json.loads, (self.experiment / trial["folder"] / "result.json").read().splitlines()))

@@ -127,7 +127,7 @@ def test_resumes_that_would_go_wrong_stop_with_a_message_until_they_are_repaired
     shutil.rmtree(journal_of(done).parent)
     log = trial_folder(experiment, 0) / "result.json"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[1:]))
-    assert "the logs cannot stand in for it" in done.resume(1, scheduler_arguments={}).log
+    assert "it cannot be rebuilt from result.json" in done.resume(1, scheduler_arguments={}).log
     shutil.copytree(whole, experiment, dirs_exist_ok=True)
     for cut in (*experiment.glob("experiment_state-*"), *experiment.glob("searcher-state-*")):
         cut.write_bytes(cut.read_bytes()[:50])

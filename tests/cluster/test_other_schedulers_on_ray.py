@@ -89,5 +89,5 @@ def test_under_pbt_a_function_whose_donor_checkpoint_is_gone_or_damaged_goes_on_
     # Trial 1 is the worse one. Its donor's checkpoints are hit just as it is about to take them over.
     done = study(scheduler="pbt", scheduler_arguments={"synch": True}, trainable="with_loop", qs=[0, 4])
     done.run(stop={"training_iteration": 7}, hits_donor=["delete", "flip"], max_failures=0)
-    assert "to be taken over, is missing" in done.log and "the checkpoint to copy" in done.log
+    assert "which it was to copy, is missing" in done.log and "the checkpoint to copy" in done.log
     assert [(t["status"], t["iteration"]) for t in done.ending["trials"]] == [("TERMINATED", 7)] * 2

@@ -107,7 +107,7 @@ def test_a_plain_trainable_that_skipped_its_checkpoint_is_sent_back_to_it(study)
     done = (
         study(trainable="Forgetful", faults=faults, every=1).run().assert_ends_right(redone=[(0, 1), (0, 8)])
     )
-    assert "it is sent back to checkpoint_000006" in done.log
+    assert "it is restored again from checkpoint_000006" in done.log
 
 
 @pytest.mark.extra

@@ -1,4 +1,4 @@
-"""What was stored in format 1 opens in every later release."""
+"""What was stored in format 1 opens in every later release. Only public names are used here."""
 
 import json
 import shutil
@@ -9,24 +9,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
+import xxhash
 
 from tests.frozen.study import Walk
 from tune_resume import UnsupportedVersion, load
-from tune_resume.checkpoint.manifest import read_manifest
-from tune_resume.experiment.driver_files import kept
-from tune_resume.experiment.state_files import read_state_file
-from tune_resume.search.hyperband.state import HyperBandState, Settings
-from tune_resume.search.journal import read_journal
-from tune_resume.storage.path import StoragePath
-from tune_resume.storage.records import encode_record
 
 FROZEN = Path(__file__).parent / "format_1"
 
 
+def command(*arguments):
+    return subprocess.run([sys.executable, "-m", "tune_resume", *arguments], capture_output=True, text=True)
+
+
 def audit(folder):
-    done = subprocess.run(
-        [sys.executable, "-m", "tune_resume", "audit", folder, "--json"], capture_output=True
-    )
+    done = command("audit", folder, "--json")
     report = json.loads(done.stdout)
     return (
         done.returncode,
@@ -39,22 +35,21 @@ def test_it_audits():
     assert audit(FROZEN) == (0, [2, 1, 1, None], {"trial-stranded"})
 
 
-def test_its_journal_and_driver_files_open():
-    facts = read_journal(StoragePath.at(FROZEN)).facts
-    halving = HyperBandState(Settings(**facts[0]["settings"]), facts)
-    assert [halving.action(trial).value for trial in halving.trials] == ["wait", "wait", "stop", "run"]
-    assert kept(StoragePath.at(FROZEN)) and read_state_file(
-        StoragePath.at(FROZEN / "tune_resume/searcher.memory")
-    )
+def test_its_copies_of_the_drivers_files_bring_back_a_lost_snapshot(tmp_path):
+    copy = shutil.copytree(FROZEN, tmp_path / "copy")
+    [snapshot] = copy.glob("experiment_state-*")
+    snapshot.unlink()
+    assert command("repair", copy, "--apply").returncode == 0
+    assert snapshot.read_bytes() == (FROZEN / snapshot.name).read_bytes()
 
 
 def test_every_checkpoint_loads_and_goes_on_exactly():
     checkpoints = sorted(FROZEN.glob("*/checkpoint_*"))
     assert len(checkpoints) == 3
     for checkpoint in checkpoints:
-        manifest = read_manifest(StoragePath.at(checkpoint))
-        straight, resumed = Walk(dict(manifest.config)), Walk(dict(manifest.config))
-        for _ in range(manifest.training_iteration):
+        manifest = json.loads((checkpoint / "tune_resume/manifest.json").read_text())
+        straight, resumed = Walk(dict(manifest["config"])), Walk(dict(manifest["config"]))
+        for _ in range(manifest["training_iteration"]):
             straight.train()
         load(checkpoint, position=(position := np.zeros(4)))
         assert position.tolist() == straight.position.tolist()
@@ -64,12 +59,16 @@ def test_every_checkpoint_loads_and_goes_on_exactly():
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     checkpoint = shutil.copytree(next(FROZEN.glob("*/checkpoint_*")), tmp_path / "checkpoint")
-    (checkpoint / "tune_resume/manifest.json").write_bytes(encode_record({}, 2))
-    with pytest.raises(UnsupportedVersion, match="format version 2"):
+    record = {"format": 99, "checksum": xxhash.xxh3_64_hexdigest(b'{"format":99}')}
+    (checkpoint / "tune_resume/manifest.json").write_text(json.dumps(record))
+    with pytest.raises(UnsupportedVersion, match="format version 99"):
         load(checkpoint, position=np.zeros(4))
 
 
-@pytest.mark.skipif(not ray.__version__.startswith("2.61."), reason="Ray's own snapshot is from 2.61")
+# test_format_1_tuner.py covers the older versions.
+@pytest.mark.skipif(
+    tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61), reason="Ray's own snapshot is from 2.61"
+)
 def test_it_resumes_on_ray(tmp_path):
     copy = shutil.copytree(FROZEN, tmp_path / "copy")
     subprocess.run([sys.executable, "-m", "tests.frozen.study", copy], check=True)

@@ -3,15 +3,15 @@ from pyarrow import fs
 
 from tune_resume import UnsupportedVersion
 from tune_resume.search.journal import REMOTE_SEGMENT_RECORDS, Journal, read_journal
+from tune_resume.search.journal_events import Paused
 from tune_resume.storage.path import StoragePath
 from tune_resume.storage.records import encode_record
 
 
 def write(experiment, count):
-    journal = Journal(experiment, read_journal(experiment).facts)
+    journal = Journal(experiment, read_journal(experiment).records)
     for number in range(count):
-        journal.add({"kind": "note", "number": number})
-        journal.flush()
+        journal.append([Paused("a", iteration=number)])
 
 
 @pytest.fixture
@@ -26,17 +26,17 @@ def test_a_cut_at_any_byte_loses_only_the_tail_and_the_journal_goes_on(tmp_path,
         segment.write_bytes(whole[:length])
         write(StoragePath.at(tmp_path), 1)
         reading, kept = read_journal(StoragePath.at(tmp_path)), whole[: length + 1].count(b"\n")
-        assert [fact["number"] for fact in reading.facts] == [*range(kept), 0]
+        assert [record["iteration"] for record in reading.records] == [*range(kept), 0]
         assert not (reading.damage or reading.torn_tail)
 
 
-def test_no_flipped_bit_changes_a_fact_unnoticed(tmp_path, segment):
-    whole, facts = segment.read_bytes(), read_journal(StoragePath.at(tmp_path)).facts
+def test_no_flipped_bit_changes_a_record_unnoticed(tmp_path, segment):
+    whole, records = segment.read_bytes(), read_journal(StoragePath.at(tmp_path)).records
     for index in range(len(whole)):
         segment.write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
         reading = read_journal(StoragePath.at(tmp_path))
-        assert reading.facts == facts[: len(reading.facts)]
-        assert reading.facts == facts or reading.damage or reading.torn_tail
+        assert reading.records == records[: len(reading.records)]
+        assert reading.records == records or reading.damage or reading.torn_tail
 
 
 def test_windows_line_ends_change_nothing(tmp_path, segment):
@@ -56,6 +56,6 @@ def test_without_append_it_is_written_in_segments_and_a_lost_one_is_damage(tmp_p
     folder = tmp_path / "exp/tune_resume/journal"
     write(experiment, REMOTE_SEGMENT_RECORDS + 5)
     write(experiment, REMOTE_SEGMENT_RECORDS)
-    assert len(read_journal(experiment).facts) == 2 * REMOTE_SEGMENT_RECORDS + 5
+    assert len(read_journal(experiment).records) == 2 * REMOTE_SEGMENT_RECORDS + 5
     sorted(folder.iterdir())[1].unlink()
     assert f"not {REMOTE_SEGMENT_RECORDS}" in read_journal(experiment).damage

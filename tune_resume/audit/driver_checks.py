@@ -26,7 +26,7 @@ def _check(experiment: Experiment) -> Found:
         return
     if experiment.journal.damage:
         yield Cause.JOURNAL, JOURNAL, experiment.journal.damage
-    elif experiment.kept and not experiment.journal.facts and JOURNAL not in experiment.unreadable:
+    elif experiment.kept and not experiment.journal.records and JOURNAL not in experiment.unreadable:
         yield Cause.JOURNAL, JOURNAL, f"{JOURNAL} is missing or empty"
     for name, damage in experiment.bad_memories.items():
         yield Cause.DRIVER_FILE, name, f"{name} {damage}"

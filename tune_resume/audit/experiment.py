@@ -18,6 +18,7 @@ from tune_resume.experiment.driver_files import kept
 from tune_resume.experiment.lease import live_driver
 from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal import JournalContents, read_journal
+from tune_resume.search.journal_events import events_in
 from tune_resume.search.state import SearchState
 from tune_resume.storage.layout import (
     DRIVER_FILES,
@@ -128,15 +129,15 @@ def _read_own_files(experiment: Experiment, root: StoragePath) -> None:
 
 
 def _replay(experiment: Experiment) -> None:
-    facts = experiment.journal.facts
+    facts = experiment.journal.records
     try:
         settings = facts[0]["settings"] if facts else {}
         experiment.metric, experiment.mode = settings.get("metric"), settings.get("mode")
         if settings.get("scheduler") in ("SafeBOHB", "SafeHyperBand"):
-            experiment.ledger = HyperBandState(Settings(*(settings[f.name] for f in fields(Settings))), facts)
-        else:
-            experiment.ledger = SearchState(facts)
+            experiment.ledger = HyperBandState(Settings(*(settings[f.name] for f in fields(Settings))))
+        experiment.ledger.replay(events_in(facts))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
+        experiment.ledger = SearchState()
         experiment.journal = JournalContents(
             damage=f"{JOURNAL} holds facts that do not fit together ({error!r})"
         )

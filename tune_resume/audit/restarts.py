@@ -19,7 +19,7 @@ class Takeovers:
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Takeovers":
-        facts = [fact for fact in experiment.journal.facts if fact["kind"] == "lineage"]
+        facts = [fact for fact in experiment.journal.records if fact["kind"] == "lineage"]
         return cls({(fact["trial"], fact["iteration"]) for fact in facts}, experiment.exploits)
 
     def explain(self, trial: Trial, seam: Seam) -> bool:

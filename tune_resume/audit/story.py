@@ -12,7 +12,7 @@ from tune_resume.audit.restarts import Takeovers
 from tune_resume.audit.trial import Trial
 from tune_resume.search.hyperband.bracket import Bracket, BracketEntry
 from tune_resume.search.hyperband.state import HyperBandState
-from tune_resume.search.journal import Fact
+from tune_resume.search.journal_events import Record
 
 Event = tuple[float, str, str]  # when, which mark, and what to say
 
@@ -21,7 +21,7 @@ def brackets(experiment: Experiment) -> dict[str, Any]:
     search = experiment.ledger
     if not isinstance(search, HyperBandState):
         return {"brackets": [], "rungs": [], "unit": ""}
-    facts = experiment.journal.facts
+    facts = experiment.journal.records
     heirs = {fact["old"]: fact["trial"] for fact in facts if fact["kind"] == "replaced"}
     ranks = {}
     for fact in facts:
@@ -32,7 +32,7 @@ def brackets(experiment: Experiment) -> dict[str, Any]:
             ranks[trial, fact["rung"]] = fact["rank"]
     unit = search.settings.time_attr
     # Curves are drawn by iteration, so a rung in another unit is marked where trials reached it.
-    marks = {t for bracket in search.brackets for t in bracket.shape.times}
+    marks = {t for bracket in search.brackets for t in bracket.spec.times}
     if unit != "training_iteration":
         marks = {score.iteration for seat in search.entries.values() for score in seat.scores}
     return {
@@ -46,11 +46,11 @@ def _rungs(
     search: HyperBandState, bracket: Bracket, ranks: dict[tuple[str, int], int]
 ) -> Iterator[dict[str, Any]]:
     for index, rung in enumerate(bracket.rungs):
-        places = bracket.shape.sizes[index + 1 : index + 2]
+        places = bracket.spec.sizes[index + 1 : index + 2]
         ranked = set(rung.ranking)
         unranked = [seat for seat in bracket.entries if seat.rung >= index and seat not in ranked]
         yield {
-            "time": bracket.shape.times[index],
+            "time": bracket.spec.times[index],
             "places": places[0] if places else None,
             "seats": [
                 {
@@ -72,7 +72,7 @@ def _why(search: HyperBandState, seat: BracketEntry, rung: int, is_ranked: bool,
         return "finalist"
     if rank is None:
         return "waiting for the others"
-    places = seat.bracket.shape.sizes[rung + 1]
+    places = seat.bracket.spec.sizes[rung + 1]
     if seat.rung > rung:
         return f"promoted: top {places}"
     if seat.scores[rung].value is None:
@@ -83,7 +83,7 @@ def _why(search: HyperBandState, seat: BracketEntry, rung: int, is_ranked: bool,
 def timelines(experiment: Experiment) -> dict[Trial, dict[str, Any]]:
     """For each trial, when it was training (`runs`) and what else happened (`events`)."""
     told = defaultdict(list)
-    for fact in experiment.journal.facts:
+    for fact in experiment.journal.records:
         if event := _from_fact(fact):
             told[fact["trial"]].append(event)
     takeovers = Takeovers.of(experiment)
@@ -100,7 +100,7 @@ def timelines(experiment: Experiment) -> dict[Trial, dict[str, Any]]:
     return lines
 
 
-def _from_fact(fact: Fact) -> Event | None:
+def _from_fact(fact: Record) -> Event | None:
     match fact["kind"]:
         case "paused":
             return fact["at"], "pause", f"Paused at iteration {fact['iteration']}"

@@ -46,7 +46,7 @@ class TrialChecks:
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
-        facts, trials = experiment.journal.facts, experiment.trials
+        facts, trials = experiment.journal.records, experiment.trials
         self._takeovers = Takeovers.of(experiment)
         self._replaced = {fact["old"] for fact in facts if fact["kind"] == "replaced"}
         # Several searches may share a folder. A trial belongs to that of the last snapshot that lists it.
@@ -75,7 +75,7 @@ class TrialChecks:
             return
         log, expected = trial.log, trial.entry.iteration if trial.entry else None
         if trial.record and not log.last:
-            expected = max(expected or 0, trial.record.judged_iteration)
+            expected = max(expected or 0, trial.record.ranked_iteration)
         yield from (unreadable(name, error) for name, error in trial.unreadable.items())
         if log.seams:
             yield from ((cause, log.name, message) for cause, message in restarts(trial, self._takeovers))

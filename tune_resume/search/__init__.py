@@ -1,1 +1,1 @@
-"""Brackets, the guard and the journal: plain data, no Ray."""
+"""The driver's core: a state machine from Tune's events to commands. No Ray. Start at `coordinator.py`."""

@@ -1,11 +1,21 @@
-"""What the facts say about each trial, whatever the scheduler. `HyperBandState` adds the brackets."""
+"""What the journal's events say about each trial, under any scheduler. `HyperBandState` adds brackets."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
 
-from tune_resume.search.journal import Fact
+from tune_resume.search.journal_events import (
+    Admitted,
+    Ended,
+    JournalEvent,
+    Outcome,
+    Recovered,
+    Replaced,
+    Restarted,
+    Revived,
+    RungReached,
+    Saved,
+)
 
 
 class Action(Enum):
@@ -18,64 +28,66 @@ class Action(Enum):
 class TrialRecord:
     tag: str  # Ray's experiment_tag, which a restarted trial keeps
     folder: str
-    outcome: str | None = None  # "finished", "stopped", "failed" or "quarantined"
+    outcome: Outcome | None = None
     reason: str = ""
     saved: dict[str, int] = field(default_factory=dict)  # checkpoint name -> iteration, oldest first
     saved_iteration: int = 0  # of the last save, even one that left no checkpoint
     save_at: int = 0  # it has ended, but runs on until it has a checkpoint of this iteration
-    judged_iteration: int = -1  # of its last result at a rung
+    ranked_iteration: int = -1  # of its last result at a rung
     recoveries: list[str] = field(default_factory=list)
 
 
 class SearchState:
-    """State changes only in `apply`, so replaying the journal rebuilds it exactly."""
+    """It changes only in `apply`, so replaying the journal rebuilds it exactly."""
 
-    def __init__(self, facts: Iterable[Fact] = (), write: Callable[[Fact], None] = lambda fact: None) -> None:
+    def __init__(self) -> None:
         self.trials: dict[str, TrialRecord] = {}
         self.unfinished: set[str] = set()
-        self.changed: dict[str, None] = {}  # trials with news, oldest first; the reader empties it
-        self._write = write
-        for fact in facts:
-            self.apply(fact)
+        self.on_record: Callable[[JournalEvent], None] = lambda event: None
 
-    def record(self, kind: str, **fields: Any) -> None:
-        fact = {"kind": kind, **fields}
-        self.apply(fact)
-        self._write(fact)
+    def replay(self, events: Iterable[JournalEvent]) -> None:
+        for event in events:
+            self.apply(event)
 
-    def apply(self, fact: Fact) -> None:
-        trial = fact.get("trial", "")
-        match fact["kind"]:
-            case "admitted" | "replaced":
-                self.trials[trial] = TrialRecord(fact["tag"], fact["folder"])
-                self.unfinished.add(trial)
-            case "ended":
-                self.trials[trial].outcome, self.trials[trial].reason = fact["outcome"], fact["reason"]
-                self.trials[trial].save_at = fact.get("save_at", 0)
-                self.unfinished.discard(trial)
-            case "revived":
-                self.trials[trial].outcome, self.trials[trial].reason = None, ""
-                self.unfinished.add(trial)
-            case "result":
-                self.trials[trial].judged_iteration = fact["iteration"]
-            case "saved":
-                self.trials[trial].saved_iteration = fact["iteration"]
-                if fact["checkpoint"]:
-                    self.trials[trial].saved[fact["checkpoint"]] = fact["iteration"]
-            case "restart" | "recovered":
-                self.trials[trial].recoveries.append(fact["message"])
-        if trial:
-            self.changed[trial] = None
+    def record(self, event: JournalEvent) -> None:
+        """Apply a new event, and pass it on to be written."""
+        self.apply(event)
+        self.on_record(event)
+
+    def apply(self, event: JournalEvent) -> None:
+        match event:
+            case Admitted() | Replaced():
+                self.trials[event.trial] = TrialRecord(event.tag, event.folder)
+                self.unfinished.add(event.trial)
+            case Ended():
+                record = self.trials[event.trial]
+                record.outcome, record.reason, record.save_at = event.outcome, event.reason, event.save_at
+                self.unfinished.discard(event.trial)
+            case Revived():
+                record = self.trials[event.trial]
+                record.outcome, record.reason = None, ""
+                self.unfinished.add(event.trial)
+            case RungReached():
+                self.trials[event.trial].ranked_iteration = event.iteration
+            case Saved():
+                record = self.trials[event.trial]
+                record.saved_iteration = event.iteration
+                if event.checkpoint:
+                    record.saved[event.checkpoint] = event.iteration
+            case Restarted() | Recovered():
+                self.trials[event.trial].recoveries.append(event.message)
 
     def admit(self, trial: str, tag: str, folder: str) -> None:
-        self.record("admitted", trial=trial, tag=tag, folder=folder)
+        self.record(Admitted(trial, tag, folder))
 
-    def end(self, trial: str, outcome: str, reason: str = "", save_at: int = 0) -> None:
+    def end(self, trial: str, outcome: Outcome, reason: str = "", save_at: int = 0) -> None:
+        """Does nothing if the trial has ended already."""
         if trial in self.unfinished:
-            self.record("ended", trial=trial, outcome=outcome, reason=reason, save_at=save_at)
+            self.record(Ended(trial, outcome, reason, save_at))
 
     def action(self, trial: str) -> Action:
+        """What the trial should be doing now."""
         record = self.trials[trial]
-        return (
-            Action.RUN if trial in self.unfinished or record.saved_iteration < record.save_at else Action.STOP
-        )
+        if trial in self.unfinished or record.saved_iteration < record.save_at:
+            return Action.RUN
+        return Action.STOP

@@ -1,4 +1,4 @@
-"""Successive halving in one bracket. A verdict comes as soon as no later result can change it."""
+"""Successive halving in one bracket. A trial is promoted or dropped once no later result can change that."""
 
 from __future__ import annotations
 
@@ -17,105 +17,110 @@ class Score:
 
 @dataclass(eq=False)
 class BracketEntry:
-    """A trial's place in its bracket, for life."""
+    """One trial in its bracket. A trial that is restarted under a new id keeps its entry."""
 
     trial: str
     bracket: Bracket
-    order: int
+    order: int  # of admission, which breaks ties
     scores: list[Score] = field(default_factory=list)  # one for each rung that it has reached
     rung: int = 0  # the highest that it was promoted to
-    entered: int = 0  # how many of its scores were handed to their rungs
+    scores_used: int = 0  # how many of its scores have been passed to their rungs
     dropped: bool = False
 
     @property
     def at_rung(self) -> bool:
+        """Whether it has a score for the rung that it was promoted to."""
         return len(self.scores) > self.rung
 
     @property
     def is_finalist(self) -> bool:
-        return self.rung == len(self.bracket.shape.times) - 1
+        return self.rung == len(self.bracket.spec.times) - 1
 
 
 @dataclass
 class Rung:
-    expected: set[BracketEntry] = field(default_factory=set)  # on their way here
-    waiting: set[BracketEntry] = field(default_factory=set)  # ranked, with no verdict yet
+    expected: set[BracketEntry] = field(default_factory=set)  # still training towards this rung
+    waiting: set[BracketEntry] = field(default_factory=set)  # ranked, but neither promoted nor dropped
     ranking: list[BracketEntry] = field(default_factory=list)  # best first
     promoted: int = 0
 
 
 @dataclass(frozen=True)
-class Verdict:
-    seat: BracketEntry
+class Decision:
+    entry: BracketEntry
     promoted: bool
     rank: int  # from 1, among the results known so far
 
 
 class Bracket:
-    def __init__(self, number: int, shape: BracketSpec, maximize: bool) -> None:
+    def __init__(self, number: int, spec: BracketSpec, maximize: bool) -> None:
         self.number = number
-        self.shape = shape
+        self.spec = spec
         self.entries: list[BracketEntry] = []
-        self.rungs = [Rung() for _ in shape.times]
-        self.sealed = False  # takes no more trials, though it is short
+        self.rungs = [Rung() for _ in spec.times]
+        self.is_closed = False  # takes no more trials, though it is not full
         self._sign = -1 if maximize else 1
 
     @property
-    def free_seats(self) -> int:
-        return 0 if self.sealed else self.shape.sizes[0] - len(self.entries)
+    def vacancies(self) -> int:
+        return 0 if self.is_closed else self.spec.sizes[0] - len(self.entries)
 
     def admit(self, trial: str) -> BracketEntry:
-        seat = BracketEntry(trial, self, len(self.entries))
-        self.entries.append(seat)
-        self.expect(seat)
-        return seat
+        entry = BracketEntry(trial, self, len(self.entries))
+        self.entries.append(entry)
+        self.expect(entry)
+        return entry
 
-    def expect(self, seat: BracketEntry) -> None:
-        """The seat's trial is on its way to its rung, or is there already."""
-        if seat.entered <= seat.rung:
-            self.rungs[seat.rung].expected.add(seat)
-            self.enter(seat)
+    def expect(self, entry: BracketEntry) -> None:
+        """Wait for the entry's score at its rung, or rank it if it has that score already."""
+        if entry.scores_used <= entry.rung:
+            self.rungs[entry.rung].expected.add(entry)
+            self.rank(entry)
 
-    def withdraw(self, seat: BracketEntry) -> None:
-        """Stop waiting for the seat. A score that it has already entered stands."""
-        self.rungs[seat.rung].expected.discard(seat)
+    def withdraw(self, entry: BracketEntry) -> None:
+        """Stop waiting for the entry. A score that is already ranked stays ranked."""
+        self.rungs[entry.rung].expected.discard(entry)
 
-    def enter(self, seat: BracketEntry) -> None:
-        """Hand the seat's score to its rung, if it has one there. A withdrawn seat is not ranked."""
-        index, rung = seat.rung, self.rungs[seat.rung]
-        if not seat.at_rung or seat.entered > index:
+    def rank(self, entry: BracketEntry) -> None:
+        """Pass the entry's score to its rung, if it has one there. A withdrawn entry is not ranked."""
+        index, rung = entry.rung, self.rungs[entry.rung]
+        if not entry.at_rung or entry.scores_used > index:
             return
-        seat.entered += 1
-        if seat in rung.expected:
-            rung.expected.remove(seat)
-            rung.waiting.add(seat)
-            bisect.insort(rung.ranking, seat, key=lambda other: self._sort_key(other, index))
+        entry.scores_used += 1
+        if entry in rung.expected:
+            rung.expected.remove(entry)
+            rung.waiting.add(entry)
+            bisect.insort(rung.ranking, entry, key=lambda other: self._sort_key(other, index))
 
-    def promote(self, seat: BracketEntry) -> None:
-        self.rungs[seat.rung].waiting.remove(seat)
-        self.rungs[seat.rung].promoted += 1
-        seat.rung += 1
-        self.expect(seat)
+    def promote(self, entry: BracketEntry) -> None:
+        self.rungs[entry.rung].waiting.remove(entry)
+        self.rungs[entry.rung].promoted += 1
+        entry.rung += 1
+        self.expect(entry)
 
-    def drop(self, seat: BracketEntry) -> None:
-        self.rungs[seat.rung].waiting.remove(seat)
-        seat.dropped = True
+    def drop(self, entry: BracketEntry) -> None:
+        self.rungs[entry.rung].waiting.remove(entry)
+        entry.dropped = True
 
-    def verdicts(self) -> list[Verdict]:
-        """The verdicts that are certain now, at the lowest rung that has any."""
-        may_come = self.free_seats
-        for rung, places in zip(self.rungs, self.shape.sizes[1:], strict=False):
-            may_come += len(rung.expected)
-            certain = [
-                Verdict(seat, better < places, better + 1)
-                for better, seat in enumerate(rung.ranking if rung.waiting else ())
-                if seat in rung.waiting and (better >= places or better + may_come < places)
-            ]
-            if certain:
+    def certain_decisions(self) -> list[Decision]:
+        """The decisions that no later result can change, at the lowest rung that has any."""
+        may_arrive = self.vacancies
+        for rung, promotions in zip(self.rungs, self.spec.sizes[1:], strict=False):
+            may_arrive += len(rung.expected)
+            if rung.waiting and (certain := _certain_at(rung, promotions, may_arrive)):
                 return certain
-            may_come = max(0, min(places - rung.promoted, may_come + len(rung.waiting)))
+            may_arrive = max(0, min(promotions - rung.promoted, may_arrive + len(rung.waiting)))
         return []
 
-    def _sort_key(self, seat: BracketEntry, rung: int) -> tuple[bool, float, int]:
-        value = seat.scores[rung].value
-        return value is None, self._sign * (value or 0.0), seat.order
+    def _sort_key(self, entry: BracketEntry, rung: int) -> tuple[bool, float, int]:
+        value = entry.scores[rung].value
+        return value is None, self._sign * (value or 0.0), entry.order
+
+
+def _certain_at(rung: Rung, promotions: int, may_arrive: int) -> list[Decision]:
+    certain = []
+    for ahead, entry in enumerate(rung.ranking):
+        has_lost, has_won = ahead >= promotions, ahead + may_arrive < promotions
+        if entry in rung.waiting and (has_lost or has_won):
+            certain.append(Decision(entry, promoted=has_won, rank=ahead + 1))
+    return certain

@@ -14,7 +14,9 @@ EXIT_WITHIN_S = 18.0
 EXIT_CODE = 128 + signal.SIGTERM
 
 
-class Preemption:
+class SigtermHandler:
+    """Handles the signal inside a `with` block, on the main thread."""
+
     _users_handler: Any = None
 
     @classmethod
@@ -28,34 +30,37 @@ class Preemption:
     def __init__(self) -> None:
         self._deadline: float | None = None
         # A driver that is stuck on storage or on a dying cluster has nothing left to record.
-        self._backstop = threading.Timer(EXIT_WITHIN_S, os._exit, [EXIT_CODE])
-        self._backstop.daemon = True
+        self._forced_exit = threading.Timer(EXIT_WITHIN_S, os._exit, [EXIT_CODE])
+        self._forced_exit.daemon = True
         self._previous: Any = None
+
+    def __enter__(self) -> "SigtermHandler":
         if threading.current_thread() is threading.main_thread():
             self.note_users_handler()
             self._previous = signal.signal(signal.SIGTERM, self._receive)
+        return self
 
-    @property
-    def under_way(self) -> bool:
-        return self._deadline is not None
-
-    @property
-    def out_of_time(self) -> bool:
-        return self._deadline is not None and time.monotonic() > self._deadline
-
-    def close(self) -> None:
-        self._backstop.cancel()
+    def __exit__(self, *_: object) -> None:
+        self._forced_exit.cancel()
         if self._previous is not None and signal.getsignal(signal.SIGTERM) == self._receive:
             signal.signal(signal.SIGTERM, self._previous)
 
-    def leave(self) -> NoReturn:
+    @property
+    def was_received(self) -> bool:
+        return self._deadline is not None
+
+    @property
+    def grace_expired(self) -> bool:
+        return self._deadline is not None and time.monotonic() > self._deadline
+
+    def exit(self) -> NoReturn:
         logger.warning("The search is recorded. Resume it to go on.")
-        if handler := Preemption._users_handler:
+        if handler := SigtermHandler._users_handler:
             handler(signal.SIGTERM, None)
         raise SystemExit(EXIT_CODE)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self._deadline is None:
             self._deadline = time.monotonic() + SAVE_WITHIN_S
-            self._backstop.start()
+            self._forced_exit.start()
             logger.warning("SIGTERM: running trials have %g s to end their step and save.", SAVE_WITHIN_S)

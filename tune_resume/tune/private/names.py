@@ -29,6 +29,7 @@ class PrivateName:
 
 ACTOR_HANDLE = "ray.actor:ActorHandle"
 ASHA = "ray.tune.schedulers:AsyncHyperBandScheduler"
+ASHA_BRACKET = "ray.tune.schedulers.async_hyperband:_Bracket"
 BOHB_SEARCHER = "ray.tune.search.bohb:TuneBOHB"
 CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
 SESSION_MODULE = "ray.train._internal.session"
@@ -39,7 +40,7 @@ VARIANT_GENERATOR = "ray.tune.search:BasicVariantGenerator"
 
 _RESTORE_COUNTER = "restores a counter from the checkpoint, since Ray's records can be stale"
 _RESET_COUNTER = "resets a `*_since_restore` result when a trainable that has trained is restored"
-_KEEP_STARTING = "keeps a worker that is still starting"
+KEEP_STARTING = "keeps a worker that is still starting"
 
 # Needed in a trial's process, under any scheduler. The driver needs them too.
 WORKER_NAMES = (
@@ -94,15 +95,15 @@ DRIVER_NAMES = (
     PrivateName(SNAPSHOT_MANAGER, "_sync_every_n_trial_checkpoints", "skips snapshots", required=False),
     PrivateName(CONTROLLER, "_reuse_actors", "tells whether idle workers can be kept", required=False),
     PrivateName(CONTROLLER, "_actor_cache", "keeps idle workers for later rungs", required=False),
-    PrivateName(CONTROLLER, "_trial_to_actor", _KEEP_STARTING, required=False),
-    PrivateName(CONTROLLER, "_actor_manager", _KEEP_STARTING, required=False),
-    PrivateName(CONTROLLER, "_started_actors", _KEEP_STARTING, required=False),
-    PrivateName(CONTROLLER, "_pending_trials", _KEEP_STARTING, required=False),
-    PrivateName(CONTROLLER, "_max_pending_trials", _KEEP_STARTING, required=False),
-    PrivateName(CONTROLLER, "_maybe_reuse_cached_actor", _KEEP_STARTING, required=False),
-    PrivateName(CONTROLLER, "_maybe_update_trial_queue", _KEEP_STARTING, required=False),
+    PrivateName(CONTROLLER, "_trial_to_actor", KEEP_STARTING, required=False),
+    PrivateName(CONTROLLER, "_actor_manager", KEEP_STARTING, required=False),
+    PrivateName(CONTROLLER, "_started_actors", KEEP_STARTING, required=False),
+    PrivateName(CONTROLLER, "_pending_trials", KEEP_STARTING, required=False),
+    PrivateName(CONTROLLER, "_max_pending_trials", KEEP_STARTING, required=False),
+    PrivateName(CONTROLLER, "_maybe_reuse_cached_actor", KEEP_STARTING, required=False),
+    PrivateName(CONTROLLER, "_maybe_update_trial_queue", KEEP_STARTING, required=False),
     PrivateName(ASHA, "_brackets", "names changed ASHA arguments on a resume", required=False),
-    PrivateName("ray.tune.schedulers.async_hyperband:_Bracket", "_rungs", "is part of that", required=False),
+    PrivateName(ASHA_BRACKET, "_rungs", "names changed ASHA arguments on a resume", required=False),
     PrivateName(
         "ray.tune.schedulers:PopulationBasedTraining",
         "_hyperparam_mutations",

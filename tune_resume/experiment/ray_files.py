@@ -1,0 +1,11 @@
+"""The names of the files that Ray Tune writes."""
+
+# In an experiment's folder
+TUNER = "tuner.pkl"
+SNAPSHOT_PREFIX = "experiment_state"
+
+# In a trial's folder
+RESULTS = "result.json"
+PROGRESS = "progress.csv"
+ERRORS = "error.txt"
+PARAMS = "params.json"

@@ -1,0 +1,222 @@
+"""What the coordinator asks for. Commands are carried out in order, and a driver may die between any two."""
+
+from dataclasses import dataclass
+
+from tune_resume.errors import TuneResumeError
+from tune_resume.search.journal_events import JournalEvent, Record
+from tune_resume.search.saved_state import OpenTrial, SavedScheduler
+from tune_resume.search.trials import Decision, Result, Status
+
+
+class Command:
+    pass
+
+
+# To Ray's controller
+
+
+@dataclass
+class Decide(Command):
+    """The answer to a result."""
+
+    decision: Decision
+
+
+@dataclass
+class StartTrial(Command):
+    """The answer to `TrialWanted`."""
+
+    trial_id: str
+
+
+@dataclass
+class SaveTrial(Command):
+    """Ray holds back the decision on the current result until the save is done."""
+
+    trial_id: str
+
+
+@dataclass
+class PauseWithoutSaving(Command):
+    trial_id: str
+
+
+@dataclass
+class SetStatus(Command):
+    """For a trial that has no worker."""
+
+    trial_id: str
+    status: Status
+
+
+@dataclass
+class StopTrial(Command):
+    """For a trial that has no worker."""
+
+    trial_id: str
+    status: Status
+    tell_callbacks: bool
+
+
+@dataclass
+class AddTrial(Command):
+    """Give Ray a trial that its snapshot lacks, from `SavedSearcher.new_trials`."""
+
+    trial_id: str
+
+
+@dataclass
+class RegisterCheckpoints(Command):
+    """Give Ray the checkpoints that were saved after its snapshot."""
+
+    trial_id: str
+    iterations: dict[str, int]  # by name, oldest first
+
+
+@dataclass
+class ForgetMissingCheckpoints(Command):
+    trial_id: str
+
+
+@dataclass
+class KeepIdleWorkers(Command):
+    count: int
+
+
+@dataclass
+class Abort(Command):
+    error: TuneResumeError
+
+
+@dataclass
+class Exit(Command):
+    """After SIGTERM."""
+
+
+# To the searcher
+
+
+@dataclass
+class AskSearcher(Command):
+    """The answer to `SuggestionWanted`."""
+
+    ignore_its_cap: bool
+
+
+@dataclass
+class TellSearcher(Command):
+    searcher_id: str
+    result: Result
+
+
+@dataclass
+class CompleteInSearcher(Command):
+    searcher_id: str
+    result: Result | None  # None for a trial that failed
+
+
+@dataclass
+class ReopenInSearcher(Command):
+    trial_id: str
+
+
+@dataclass
+class FinishSearcher(Command):
+    pass
+
+
+# To the scheduler inside a `SafeScheduler`
+
+
+@dataclass
+class AddToScheduler(Command):
+    trial_id: str
+
+
+@dataclass
+class AskScheduler(Command):
+    trial_id: str
+    result: Result
+    open_trials: set[str]  # any of which it may point at another's checkpoint
+
+
+@dataclass
+class AskSchedulerForTrial(Command):
+    """The answer to `TrialWanted`."""
+
+
+@dataclass
+class CompleteInScheduler(Command):
+    trial_id: str
+    result: Result | None  # None for a trial that failed
+
+
+@dataclass
+class RedoExploit(Command):
+    """Give the trial the config of its last exploit again, since Ray's snapshot may be older."""
+
+    trial_id: str
+    with_checkpoint: bool
+
+
+# To storage
+
+
+@dataclass
+class CheckLease(Command):
+    """Raises if another driver has taken the experiment over."""
+
+
+@dataclass
+class TakeSnapshot(Command):
+    """Raises unless Ray's snapshot is stored."""
+
+
+@dataclass
+class SaveSearcher(Command):
+    open_trials: dict[str, OpenTrial]
+    new_trials: dict[str, object]  # the stored form of each trial that is newer than Ray's snapshot
+
+
+@dataclass
+class LoadSearcher(Command):
+    pass
+
+
+@dataclass
+class PublishLogs(Command):
+    folder: str
+
+
+@dataclass
+class ReadLogs(Command):
+    """Also loads the scheduler inside a `SafeScheduler`, whose state names trials."""
+
+    trial_ids: list[str]
+
+
+@dataclass
+class SaveScheduler(Command):
+    saved: SavedScheduler
+
+
+@dataclass
+class RemoveSavedState(Command):
+    """Of the searcher and the scheduler of an earlier search in this folder."""
+
+
+@dataclass
+class ArchiveJournal(Command):
+    name: str  # of the folder that it is renamed to
+
+
+@dataclass
+class OpenJournal(Command):
+    """Cuts off whatever follows these records."""
+
+    records: list[Record]
+
+
+@dataclass
+class WriteJournal(Command):
+    events: list[JournalEvent]

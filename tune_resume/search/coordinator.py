@@ -1,0 +1,269 @@
+"""The driver's state machine: `Coordinator.handle(event)` returns the commands that follow from it.
+
+It reads no clock and no file, and calls nothing of Ray's. `tune/driver/session.py` connects it to Ray,
+and tests/search/simulator.py to a simulated cluster.
+"""
+
+import posixpath
+
+from tune_resume.errors import TrialRestarted
+from tune_resume.search import commands, tune_events
+from tune_resume.search.commands import Command
+from tune_resume.search.journal_events import Paused, Recovered, Saved
+from tune_resume.search.messages import UNKNOWN_FAILURE
+from tune_resume.search.policy import Policy
+from tune_resume.search.recovery import Recovery, start_new_search
+from tune_resume.search.restarts import ResultKind
+from tune_resume.search.state import Action
+from tune_resume.search.trials import Decision, Result, Status, TrialInfo
+
+
+class Coordinator:
+    _recovery: Recovery
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.search, self.state = policy, policy.search, policy.search.state
+        self._emit = self.search.emit
+        self._ready: dict[str, None] = {}  # an ordered set of paused trials that should run
+        self._started: set[str] = set()  # under this driver
+        self._unpublished: set[str] = set()  # trials whose logs in storage are behind
+        self._failures: dict[str, tune_events.TrialFailed] = {}
+        self._restored_again: set[str] = set()  # paths of checkpoints
+        self._has_snapshot = False  # of this driver's
+        self._error: TrialRestarted | None = None
+
+    def handle(self, event: tune_events.TuneEvent) -> list[Command]:
+        match event:
+            case tune_events.Tick():
+                self._on_tick(event)
+            case tune_events.StatusChanged():
+                self._on_status_changed(event)
+            case tune_events.TrialWanted():
+                self._choose_trial()
+            case tune_events.SuggestionWanted():
+                if not self._ready and not self.search.is_preempted:
+                    self.policy.ask_searcher()
+            case tune_events.NoSuggestion():
+                self.policy.on_no_suggestion(event.now)
+            case tune_events.StepEnded():
+                self._on_step_ended(event)
+            case tune_events.ResultReceived():
+                if decision := self._decide(event):
+                    self._emit(commands.Decide(decision))
+            case tune_events.SchedulerDecided():
+                decision = self.policy.on_scheduler_decided(event)
+                self._emit(commands.Decide(self._unless_preempted(decision)))
+            case tune_events.FinalResultReceived():
+                is_new = self._observe(event.trial_id, event.result) is ResultKind.NEW
+                self.policy.on_final_result(event.trial_id, event.result, is_new)
+            case tune_events.ResultLogged():
+                self._unpublished.add(event.trial_id)
+                self._commit()
+            case tune_events.CheckpointSaved():
+                self._on_checkpoint_saved(event)
+            case tune_events.TrialAdded():
+                self._on_trial_added(event)
+            case tune_events.TrialStarted():
+                self._started.add(event.trial_id)
+                if event.note:
+                    self.state.record(Recovered(event.trial_id, event.note))
+            case tune_events.TrialFailed():
+                self._failures[event.trial_id] = event
+            case tune_events.TrialRetried():
+                self._on_trial_retried(event.trial_id)
+            case tune_events.SnapshotStored():
+                self._on_snapshot()
+            case tune_events.Preempted():
+                self.search.is_preempted = True
+            case tune_events.DriverStarted():
+                start_new_search(self.search, event)
+            case tune_events.DriverResumed():
+                self._recovery = Recovery(self.policy, event)
+                self._recovery.begin()
+            case tune_events.SearcherLoaded():
+                self._recovery.on_searcher_loaded(event)
+            case tune_events.LogsRead():
+                self._recovery.on_logs_read(event)
+            case _:
+                raise TypeError(f"The coordinator does not know the event {event!r}.")
+        emitted = self.search.commands.copy()
+        self.search.commands.clear()
+        return emitted
+
+    # From a result to a decision
+
+    def _decide(self, event: tune_events.ResultReceived) -> Decision | None:
+        trial_id, result = event.trial_id, event.result
+        kind = self._observe(trial_id, result)
+        if trial_id not in self.state.unfinished:
+            return self._decide_for_ended_trial(trial_id, result)
+        if self._error or (kind is ResultKind.RESTART and self._force_restore(event)):
+            return Decision.NOOP
+        decision = self.policy.decide(trial_id, result, is_new=kind is ResultKind.NEW)
+        return self._unless_preempted(decision) if decision else None
+
+    def _unless_preempted(self, decision: Decision) -> Decision:
+        return Decision.PAUSE if decision is Decision.CONTINUE and self.search.is_preempted else decision
+
+    def _observe(self, trial_id: str, result: Result) -> ResultKind:
+        search = self.search
+        if note := result.get("resume_note"):
+            self.state.record(Recovered(trial_id, note))
+            self._emit(commands.ForgetMissingCheckpoints(trial_id))
+        kind = search.restarts.observe(trial_id, *search.position(result), bool(result.get("redelivered")))
+        if kind is ResultKind.RESTART and search.options.on_restart == "raise":
+            self._error = TrialRestarted(
+                f"Trial {trial_id} {self.state.trials[trial_id].recoveries[-1]}, and on_restart is "
+                f'"raise". Run `python -m tune_resume audit` on {search.options.experiment} for the cause, '
+                'or resume with on_restart="restore".'
+            )
+        return kind
+
+    def _decide_for_ended_trial(self, trial_id: str, result: Result) -> Decision:
+        """One that died in its last save runs again, until it has that checkpoint."""
+        if self.state.action(trial_id) is Action.RUN:
+            if result["training_iteration"] < self.state.trials[trial_id].save_at:
+                return Decision.CONTINUE
+            self.search.ensure_save(trial_id, result, stopping=True)
+        return Decision.STOP
+
+    def _force_restore(self, event: tune_events.ResultReceived) -> bool:
+        """If a plain Trainable restarted without loading its checkpoint, pause it once so that Ray does."""
+        path = event.checkpoint
+        # Only a ResumableTrainable or a Loop reports `resume_note`. It has tried all its checkpoints.
+        if not path or "resume_note" in event.result or path in self._restored_again:
+            return False
+        name = posixpath.basename(path)
+        if self.state.trials[event.trial_id].saved.get(name, -1) < event.result["training_iteration"]:
+            return False
+        self._restored_again.add(path)
+        self.state.record(Recovered(event.trial_id, f"it is restored again from {name}"))
+        self._emit(commands.PauseWithoutSaving(event.trial_id))
+        return True
+
+    def _commit(self) -> None:
+        """Make durable, in this order: snapshot, searcher, logs, scheduler, journal. Ray acts only after.
+
+        A resume can then trust each of them to have all that the later ones refer to.
+        """
+        search = self.search
+        self._emit(commands.CheckLease())
+        if not self._has_snapshot:
+            self._emit(commands.TakeSnapshot())
+            self._on_snapshot()
+            search.searcher.needs_save = True
+        search.searcher.save_if_needed()
+        # An object store cannot append, so there a log is uploaded only before an event that refers to it.
+        if search.options.storage_can_append or search.unwritten:
+            while self._unpublished:
+                self._emit(commands.PublishLogs(self.state.trials[self._unpublished.pop()].folder))
+        self.policy.save_if_needed()
+        if search.unwritten:
+            self._emit(commands.WriteJournal(search.unwritten))
+            search.unwritten = []
+
+    def _on_snapshot(self) -> None:
+        self._has_snapshot = True
+        self.search.searcher.on_snapshot()
+
+    # Other events of a trial
+
+    def _on_trial_added(self, event: tune_events.TrialAdded) -> None:
+        trial = event.trial
+        self.search.add_trial(trial)
+        self.state.admit(trial.trial_id, trial.tag, trial.folder)
+        self.search.searcher.add(trial.trial_id, event.stored_form)
+        self.policy.on_trial_added(trial.trial_id)
+
+    def _on_checkpoint_saved(self, event: tune_events.CheckpointSaved) -> None:
+        if event.name or self.state.trials[event.trial_id].saved_iteration != event.iteration:
+            self.state.record(Saved(event.trial_id, event.name, event.iteration))
+        self._commit()  # before `num_to_keep` deletes the checkpoint that this one replaces
+
+    def _on_status_changed(self, event: tune_events.StatusChanged) -> None:
+        trial = self.search.trials[event.trial_id]
+        self.search.note_status(trial, event.status)
+        trial.last_result = event.last_result
+        self.search.changed[trial.trial_id] = None
+        if event.status is Status.PAUSED and trial.trial_id in self._started:
+            self.state.record(Paused(trial.trial_id, int(event.last_result.get("training_iteration", 0))))
+
+    def _on_trial_retried(self, trial_id: str) -> None:
+        failure = self._failures.pop(trial_id, None)
+        cause = failure.description if failure else UNKNOWN_FAILURE
+        self.state.record(Recovered(trial_id, f"{cause}; it is tried again"))
+        if self.search.trials[trial_id].retries_forever and not (failure and failure.worker_died):
+            self.search.restarts.count_failed_restart(trial_id, cause)
+
+    # Ray's loop
+
+    def _choose_trial(self) -> None:
+        if self.search.is_preempted:
+            return
+        if trial_id := self.policy.choose_trial(self._ready):
+            del self._ready[trial_id]
+            self._emit(commands.StartTrial(trial_id))
+
+    def _on_step_ended(self, event: tune_events.StepEnded) -> None:
+        if self._error:
+            self._emit(commands.Abort(self._error))
+        elif self.search.is_preempted and (
+            event.grace_expired or not self.search.status_counts[Status.RUNNING]
+        ):
+            self._emit(commands.TakeSnapshot())
+            self._emit(commands.Exit())
+
+    def _on_tick(self, tick: tune_events.Tick) -> None:
+        """Bring Ray's statuses in line with the journal. Costs as much as has changed since the last tick."""
+        search = self.search
+        if tick.halted and not tick.failed_fast and not tick.searcher_finished:
+            self._emit(commands.FinishSearcher())
+            search.searcher.needs_save = True
+        while True:
+            if not tick.halted:  # after `fail_fast`, rungs wait for the trials that a resume runs again
+                self.policy.on_tick(tick)
+            if not search.changed:
+                break
+            changed, search.changed = search.changed, {}
+            for trial_id in changed:
+                if trial_id in search.trials:
+                    self._sync_status(search.trials[trial_id], tick)
+        self._commit()
+
+    def _sync_status(self, trial: TrialInfo, tick: tune_events.Tick) -> None:
+        if trial.status is Status.RUNNING:
+            return  # it gets its decision at its next result
+        trial_id, action = trial.trial_id, self.state.action(trial.trial_id)
+        if trial_id in self._started:
+            self._emit(commands.PublishLogs(trial.folder))
+        if action is Action.STOP and not trial.is_finished:
+            self._stop(trial)
+        if trial.is_finished:
+            self._ready.pop(trial_id, None)
+            self._record_end(trial, tick)
+        elif action is Action.WAIT and trial.status is Status.PENDING:
+            self.search.set_status(trial, Status.PAUSED)
+        elif action is Action.RUN and trial.status is Status.PAUSED and self.policy.is_ready(trial_id):
+            self._ready[trial_id] = None
+
+    def _stop(self, trial: TrialInfo) -> None:
+        has_failed = self.state.trials[trial.trial_id].outcome == "failed"
+        status = Status.ERROR if has_failed else Status.TERMINATED
+        self.search.note_status(trial, status)
+        # Callbacks never saw `on_trial_start` for the trials of an earlier driver.
+        self._emit(commands.StopTrial(trial.trial_id, status, tell_callbacks=trial.trial_id in self._started))
+
+    def _record_end(self, trial: TrialInfo, tick: tune_events.Tick) -> None:
+        """Ray skips a scheduler's callbacks for some endings, so they are read from the statuses."""
+        trial_id, state = trial.trial_id, self.state
+        if trial.status is Status.ERROR:
+            failure = self._failures.pop(trial_id, None)
+            state.end(trial_id, "failed", failure.description if failure else UNKNOWN_FAILURE)
+        elif not tick.halted or state.action(trial_id) is Action.STOP:
+            state.end(trial_id, *self.policy.outcome(trial_id))
+        elif not tick.failed_fast:
+            state.end(trial_id, "stopped", "the whole search was stopped")
+        if not tick.failed_fast:  # otherwise a resume may run it again
+            ended_well = state.trials[trial_id].outcome in ("finished", "stopped")
+            has_result = "training_iteration" in trial.last_result
+            self.policy.on_trial_ended(trial_id, trial.last_result if ended_well and has_result else None)

@@ -1,0 +1,239 @@
+"""The policy of `SafeBOHB` and `SafeHyperBand`: results in, rung scores and decisions out."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+from tune_resume.errors import CannotResume
+from tune_resume.log import logger
+from tune_resume.search.commands import AskSearcher, KeepIdleWorkers
+from tune_resume.search.context import DriverOptions, SearchContext
+from tune_resume.search.hyperband.bracket import Score
+from tune_resume.search.hyperband.state import HyperBandState, Settings
+from tune_resume.search.journal_events import Outcome, Recovered
+from tune_resume.search.messages import UNKNOWN_FAILURE
+from tune_resume.search.numbers import as_number
+from tune_resume.search.policy import Policy
+from tune_resume.search.state import Action
+from tune_resume.search.trials import Decision, Result, Status
+from tune_resume.search.tune_events import LogsRead, Tick, TrialLog
+
+IDLE_S = 2.0  # with nothing to run and no suggestion for this long, no more trials will come
+MAX_RESULTS_WITHOUT_TIME = 1000
+MAX_RUNGS_BEFORE_ANY_METRIC = 3
+_DECISIONS = {Action.RUN: Decision.CONTINUE, Action.WAIT: Decision.PAUSE, Action.STOP: Decision.STOP}
+
+
+class HyperBandPolicy(Policy):
+    def __init__(self, settings: Settings, options: DriverOptions, max_concurrent: int) -> None:
+        """`max_concurrent` counts the trials that have a worker, and not the paused ones."""
+        self._settings, self._max_concurrent = settings, max_concurrent
+        self.state = HyperBandState(settings)
+        self.search = SearchContext(self.state, asdict(settings), options)
+        self._last_metric: dict[str, tuple[int, Any]] = {}  # each trial's, after its iteration
+        self._results_without_time: Counter[str] = Counter()  # in a row
+        self._rungs_without_metric = 0
+        self._idle_since: float | None = None
+
+    # Results
+
+    def decide(self, trial_id: str, result: Result, is_new: bool) -> Decision:
+        if is_new:
+            self._record_result(trial_id, result)
+        else:
+            self._check_replay(trial_id, result)
+        self.state.decide_promotions()
+        step = self.state.next_step(trial_id, result["training_iteration"])
+        if step.action is Action.RUN and self.search.is_preempted:
+            return Decision.PAUSE
+        if step.save and step.action is not Action.WAIT:  # Ray saves at a pause
+            self.search.ensure_save(trial_id, result, stopping=step.action is Action.STOP)
+        return _DECISIONS[step.action]
+
+    def on_final_result(self, trial_id: str, result: Result, is_new: bool) -> None:
+        is_finalist = self.state.entries[trial_id].is_finalist
+        if not is_finalist:  # first, so that it does not take a promotion that it cannot use
+            self.search.end_on_result(trial_id, result, self.outcome(trial_id))
+        if is_new:
+            self._record_result(trial_id, result)
+        if is_finalist:
+            self.search.end_on_result(trial_id, result, self.outcome(trial_id), must_save=True)
+            self.search.ensure_save(trial_id, result, stopping=True)
+
+    def _record_result(self, trial_id: str, result: Result) -> None:
+        iteration, time = self.search.position(result)
+        if self._settings.metric in result:
+            self._last_metric[trial_id] = (iteration, result[self._settings.metric])
+        if time is None:
+            self._count_result_without_time(trial_id)
+        else:
+            self._results_without_time.pop(trial_id, None)
+            self._record_rungs(trial_id, iteration, time)
+        self.search.searcher.report_result(trial_id, iteration, self._for_searcher(trial_id, result))
+
+    def _record_rungs(self, trial_id: str, iteration: int, time: float) -> None:
+        """A rung's score is the last metric that the trial has reported since the rung before."""
+        metric, scores = self._settings.metric, self.state.entries[trial_id].scores
+        measured_at, value = self._last_metric.get(trial_id, (-1, None))
+        has_metric = measured_at > (scores[-1].iteration if scores else -1)
+        score = as_number(value) if has_metric else None
+        if not self.state.report(trial_id, iteration, time, score):
+            return
+        if not has_metric:
+            self._rungs_without_metric += 1
+            logger.warning(
+                "Trial %s reached a rung without reporting %r, so it ranks last.", trial_id, metric
+            )
+        elif score is None:
+            logger.warning("Trial %s reported %s=%r at a rung, so it ranks last.", trial_id, metric, value)
+
+    def _for_searcher(self, trial_id: str, result: Result) -> list[Result]:
+        """`TuneBOHB` learns only from a result with a budget, which is the rung that it reached."""
+        metric, entry = self._settings.metric, self.state.entries[trial_id]
+        at_rungs = [
+            {**result, metric: _as_reported(score), "hyperband_info": {"budget": budget}}
+            for score, budget in zip(entry.scores, entry.bracket.spec.times, strict=False)
+            if score.iteration == int(result["training_iteration"])
+        ]
+        if at_rungs or metric not in result:
+            return at_rungs
+        return [{**result, "hyperband_info": {}}]
+
+    def _count_result_without_time(self, trial_id: str) -> None:
+        self._results_without_time[trial_id] += 1
+        count = self._results_without_time[trial_id]
+        found = f"no number for time_attr={self._settings.time_attr!r}"
+        if count == 1 and not self.state.entries[trial_id].scores:
+            logger.warning("A result of trial %s has %s, so it reaches no rung.", trial_id, found)
+        if count >= MAX_RESULTS_WITHOUT_TIME:
+            self.state.end(trial_id, "quarantined", f"{count} results in a row had {found}")
+
+    def _check_replay(self, trial_id: str, result: Result) -> None:
+        """A step that runs again should give the score that was ranked."""
+        metric, iteration = self._settings.metric, result["training_iteration"]
+        ranked = {
+            score.value for score in self.state.entries[trial_id].scores if score.iteration == iteration
+        }
+        if ranked and metric in result and as_number(result[metric]) not in ranked:
+            message = (
+                f"iteration {iteration} ran again and gave {metric}={result[metric]}, "
+                f"not {ranked.pop()}. The first value stays ranked; check_resume can find the cause"
+            )
+            self.state.record(Recovered(trial_id, message))
+
+    def wants_metric_check(self) -> bool:
+        # Only for a misspelt name: a trial may well report its metric at some steps and not at others.
+        return not self._last_metric and self._rungs_without_metric >= MAX_RUNGS_BEFORE_ANY_METRIC
+
+    # Endings
+
+    def outcome(self, trial_id: str) -> tuple[Outcome, str]:
+        entry = self.state.entries[trial_id]
+        if entry.dropped:
+            return "stopped", f"it was not promoted at {entry.bracket.spec.times[entry.rung]}"
+        if entry.is_finalist and entry.at_rung:
+            return "finished", ""
+        return "finished", "it met a stopping condition"
+
+    def on_trial_ended(self, trial_id: str, result: Result | None) -> None:
+        if result is not None:
+            _, last_metric = self._last_metric.get(trial_id, (0, math.nan))
+            result = {self._settings.metric: last_metric, **result}
+        self.search.searcher.complete(trial_id, result)
+
+    # Starting trials
+
+    def choose_trial(self, ready: Collection[str]) -> str | None:
+        return next(iter(ready), None) if self._has_room() else None
+
+    def ask_searcher(self) -> None:
+        if self._has_room():
+            # Ray's own caps count paused trials too, so under them a rung would never fill.
+            self.search.emit(AskSearcher(ignore_its_cap=True))
+
+    def _has_room(self) -> bool:
+        return self.search.active_trials < self._max_concurrent
+
+    def on_trial_added(self, trial_id: str) -> None:
+        self._idle_since = None
+
+    def on_no_suggestion(self, now: float) -> None:
+        if self.search.active_trials:
+            self._idle_since = None
+        elif self._idle_since is None:
+            self._idle_since = now
+
+    def on_tick(self, tick: Tick) -> None:
+        is_stalled = self._idle_since is not None and tick.now - self._idle_since > IDLE_S
+        if is_stalled or tick.searcher_finished:
+            self._idle_since = None
+            if self.state.close_open_bracket() and is_stalled:
+                logger.warning(
+                    "The searcher suggests nothing while trials wait at a rung, so the bracket continues "
+                    "with fewer trials. If the searcher has a limit on open trials, raise that."
+                )
+        self.state.decide_promotions()
+        self.search.emit(KeepIdleWorkers(len(self.state.unfinished)))
+
+    # Resuming
+
+    def replay_logs(self, event: LogsRead) -> None:
+        for trial_id, log in event.logs.items():
+            self._replay_log(trial_id, log)
+        for trial_id in event.logs:
+            if self.search.trials[trial_id].status is Status.ERROR:
+                self.state.end(trial_id, "failed", UNKNOWN_FAILURE)
+        self.state.decide_promotions()
+        for trial_id, log in event.logs.items():
+            if not log.rows:
+                continue
+            entry, last = self.state.entries[trial_id], log.rows[-1]
+            if entry.dropped and last["training_iteration"] > entry.scores[entry.rung].iteration:
+                raise self._cannot_rebuild(trial_id, "trained on past a rung at which it should have stopped")
+            if last.get("done") and not entry.dropped:
+                self.search.end_on_result(trial_id, last, self.outcome(trial_id), must_save=entry.is_finalist)
+
+    def _replay_log(self, trial_id: str, log: TrialLog) -> None:
+        """A power cut can lose rows that the journal has, and a cut journal scores that the log has."""
+        results = {int(row["training_iteration"]): row for row in [*self._ranked_rows(trial_id), *log.rows]}
+        self._check_log_is_complete(trial_id, log, results)
+        for iteration in sorted(results):
+            self.search.restarts.mark_seen(trial_id, *self.search.position(results[iteration]))
+            self._record_result(trial_id, {"config": log.config, **results[iteration]})
+
+    def _ranked_rows(self, trial_id: str) -> list[Result]:
+        """The trial's scores in the journal, as results."""
+        if self.state.trials[trial_id].ranked_iteration < 0:
+            return []  # any scores that it has are those of the trial that it replaced
+        metric, time_attr = self._settings.metric, self._settings.time_attr
+        return [
+            {"training_iteration": score.iteration, metric: _as_reported(score), time_attr: score.time}
+            for score in self.state.entries[trial_id].scores
+        ]
+
+    def _check_log_is_complete(self, trial_id: str, log: TrialLog, results: dict[int, Result]) -> None:
+        """A rung that the journal lacks must be in the log, or a later result would be ranked there."""
+        entry = self.state.entries[trial_id]
+        reported = log.last_result.get("training_iteration", 0)
+        unranked = entry.bracket.spec.times[len(entry.scores) :]
+        lacks_a_rung = any(time <= reported and time not in results for time in unranked)
+        # Iterations may have gaps in a function, which alone reports `checkpoint_dir_name`, and in a
+        # class that numbers its own.
+        is_function = any("checkpoint_dir_name" in result for result in results.values())
+        counts_in_ones = any(iteration + 1 in results for iteration in results)
+        has_no_gaps = self._settings.time_attr == "training_iteration" and counts_in_ones and not is_function
+        if (lacks_a_rung and has_no_gaps) or (reported and not results):
+            raise self._cannot_rebuild(trial_id, f"reached iteration {reported}, but its log lacks rows")
+
+    def _cannot_rebuild(self, trial_id: str, found: str) -> CannotResume:
+        return CannotResume(
+            f"The journal of {self.search.options.experiment} is incomplete, and it cannot be rebuilt from "
+            f"result.json: trial {trial_id} {found}. Bring back the journal or that log from a copy, or "
+            "start a new search."
+        )
+
+
+def _as_reported(score: Score) -> float:
+    return math.nan if score.value is None else score.value

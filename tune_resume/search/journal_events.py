@@ -1,0 +1,149 @@
+"""The events that a journal holds. Their `kind` and field names are stored, so those never change.
+
+To add one: define it here, let `SearchState.apply` or `HyperBandState.apply` act on it, record it with
+`state.record(...)`, and list it in docs/formats.md. Format 1 readers skip a kind that they do not know,
+so an event that changes a decision also needs a higher `journal.FORMAT`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal
+
+Record = dict[str, Any]  # an event as one line of the journal holds it
+Outcome = Literal["finished", "stopped", "failed", "quarantined"]
+
+EVENT_TYPES: dict[str, type["JournalEvent"]] = {}
+
+
+@dataclass
+class JournalEvent:
+    kind: ClassVar[str]
+    at: float | None = field(default=None, kw_only=True)  # seconds since the epoch, once it is written
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind:
+            cls.kind, EVENT_TYPES[kind] = kind, cls
+
+    def to_record(self) -> Record:
+        unset = {f.name for f in fields(self) if f.default is None and getattr(self, f.name) is None}
+        return {"kind": self.kind, **{name: v for name, v in vars(self).items() if name not in unset}}
+
+
+def events_in(records: Iterable[Record]) -> list[JournalEvent]:
+    """Skips unknown kinds and fields. Raises `TypeError` or `KeyError` if a record lacks a field."""
+    events = []
+    for record in records:
+        if event_type := EVENT_TYPES.get(record["kind"]):
+            events.append(
+                event_type(**{f.name: record[f.name] for f in fields(event_type) if f.name in record})
+            )
+    return events
+
+
+@dataclass
+class Started(JournalEvent, kind="started"):
+    settings: dict[str, Any]
+
+
+@dataclass
+class Resumed(JournalEvent, kind="resumed"):
+    """A new driver has taken the search up."""
+
+
+@dataclass
+class BracketClosed(JournalEvent, kind="sealed"):
+    """The bracket takes no more trials, though it is not full."""
+
+    bracket: int
+
+
+@dataclass
+class TrialEvent(JournalEvent):
+    trial: str
+
+
+@dataclass
+class Admitted(TrialEvent, kind="admitted"):
+    tag: str
+    folder: str
+    bracket: int | None = None
+
+
+@dataclass
+class RungReached(TrialEvent, kind="result"):
+    rung: int
+    score: float | None
+    time: float
+    iteration: int
+
+
+@dataclass
+class RungDecision(TrialEvent):
+    rung: int
+    rank: int  # from 1, among the results known by then
+
+
+@dataclass
+class Promoted(RungDecision, kind="promoted"):
+    pass
+
+
+@dataclass
+class Dropped(RungDecision, kind="dropped"):
+    pass
+
+
+@dataclass
+class Saved(TrialEvent, kind="saved"):
+    checkpoint: str | None  # None for a function that has reported none
+    iteration: int
+
+
+@dataclass
+class Paused(TrialEvent, kind="paused"):
+    iteration: int
+
+
+@dataclass
+class Restarted(TrialEvent, kind="restart"):
+    """The trial reported an iteration that it had already passed."""
+
+    iteration: int
+    highest: float
+    message: str
+
+
+@dataclass
+class Recovered(TrialEvent, kind="recovered"):
+    """Something went wrong, such as a dead worker or a damaged checkpoint, and the trial continues."""
+
+    message: str
+
+
+@dataclass
+class Exploited(TrialEvent, kind="lineage"):
+    """The trial continues from another trial's checkpoint, as in PBT."""
+
+    iteration: int
+    source: str
+
+
+@dataclass
+class Ended(TrialEvent, kind="ended"):
+    outcome: Outcome
+    reason: str
+    save_at: int = 0  # if above 0, the iteration of a last checkpoint that the trial has yet to save
+
+
+@dataclass
+class Revived(TrialEvent, kind="revived"):
+    """A failed trial is resumed."""
+
+
+@dataclass
+class Replaced(TrialEvent, kind="replaced"):
+    """A failed trial is restarted under a new id."""
+
+    old: str
+    tag: str
+    folder: str

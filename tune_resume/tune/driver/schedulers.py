@@ -1,0 +1,186 @@
+"""The three public schedulers."""
+
+import inspect
+import math
+from numbers import Real
+from typing import Any
+
+from ray.tune.schedulers import HyperBandScheduler, TrialScheduler
+
+from tune_resume.log import logger
+from tune_resume.search.context import DriverOptions
+from tune_resume.search.hyperband.policy import HyperBandPolicy
+from tune_resume.search.hyperband.state import Settings
+from tune_resume.search.wrapped_policy import WrappedPolicy
+from tune_resume.tune.driver.base_scheduler import BaseScheduler
+from tune_resume.tune.driver.session import DriverSession, open_session
+from tune_resume.tune.private.controller import Controller
+from tune_resume.tune.private.schedulers import arguments_of
+from tune_resume.tune.private.searchers import concurrency_cap
+
+
+class SafeHyperBand(BaseScheduler):
+    """HyperBand that survives dead workers, damaged checkpoints and a killed driver.
+
+    It replaces Ray's `HyperBandScheduler`, and fills the same brackets in the same order.
+
+    Args:
+        time_attr: The result key that measures training. `max_t` and the rungs are in its units.
+        metric: The result key to rank trials by. It may be given to `tune.run` or `TuneConfig` instead.
+        mode: "min" or "max". It may be given there too.
+        max_t: How long the best trials train.
+        reduction_factor: One trial in this many is promoted at each rung.
+        stop_last_trials: Whether the best trials stop at `max_t`.
+        on_restart: What to do with a trial that goes back to an earlier iteration. "restore" lets it
+            catch up, "quarantine" stops it, and "raise" stops the search.
+
+    Raises:
+        ValueError: An argument is out of range, or the search starts with no metric or no mode.
+        CannotResume: From `tune.run`, when a resume would not continue the search that was started.
+        TrialRestarted: From `tune.run`, under `on_restart="raise"`.
+        UnsupportedVersion: From `tune.run`, when the installed Ray lacks something that this needs.
+
+    Example:
+        >>> from ray import tune
+        >>> from tune_resume import SafeHyperBand
+        >>> scheduler = SafeHyperBand(max_t=27)
+        >>> tune_config = tune.TuneConfig(scheduler=scheduler, metric="loss", mode="min", num_samples=50)
+    """
+
+    _name = "SafeHyperBand"  # in the journal, whatever a subclass is called
+    _time_attr: str
+    _max_t: int
+    _reduction_factor: float
+    _stop_last_trials: bool
+
+    def __init__(
+        self,
+        time_attr: str = "training_iteration",
+        metric: str | None = None,
+        mode: str | None = None,
+        max_t: int = 81,
+        reduction_factor: float = 3,
+        stop_last_trials: bool = True,
+        on_restart: str = "restore",
+    ) -> None:
+        super().__init__(metric, mode, on_restart)
+        if not (isinstance(max_t, Real) and max_t >= 1 and float(max_t).is_integer()):
+            raise self._bad_argument("max_t", max_t, "a whole number, 1 or more")
+        if not (isinstance(reduction_factor, Real) and 1.1 <= reduction_factor < math.inf):
+            raise self._bad_argument("reduction_factor", reduction_factor, "a number, 1.1 or more")
+        self._time_attr, self._max_t = time_attr, int(max_t)
+        self._reduction_factor, self._stop_last_trials = float(reduction_factor), bool(stop_last_trials)
+
+    def _open_session(self, controller: Controller, options: DriverOptions) -> DriverSession:
+        if not (self._metric and self._mode):
+            raise ValueError(
+                f"{self._name} has metric={self._metric!r} and mode={self._mode!r}; it needs both. "
+                "Pass them to the scheduler, to tune.run or to TuneConfig."
+            )
+        settings = Settings(
+            self._name,
+            self._time_attr,
+            self._metric,
+            self._mode,
+            self._max_t,
+            self._reduction_factor,
+            self._stop_last_trials,
+        )
+        policy = HyperBandPolicy(settings, options, concurrency_cap(controller.tune_controller.search_alg))
+        session = open_session(controller, policy)
+        if any(trial.restore_path for trial in session.trials.values()):
+            logger.warning(
+                "With restore=, every trial starts at that checkpoint's iteration and passes the rungs below "
+                "it in one step. To start from its weights at iteration 0, use initialize_from."
+            )
+        brackets = "".join(f"\n  {spec}" for spec in policy.state.specs)
+        logger.info("%s's brackets, as trials at %s:%s", self._name, self._time_attr, brackets)
+        return session
+
+
+class SafeBOHB(SafeHyperBand):
+    """BOHB's scheduler, made to survive dead workers, damaged checkpoints and a killed driver.
+
+    It replaces Ray's `HyperBandForBOHB`, and works with `TuneBOHB`, with any other searcher or with none.
+    It differs from `SafeHyperBand` only in filling the widest bracket first.
+
+    Args:
+        time_attr: The result key that measures training. `max_t` and the rungs are in its units.
+        metric: The result key to rank trials by. It may be given to `tune.run` or `TuneConfig` instead.
+        mode: "min" or "max". It may be given there too.
+        max_t: How long the best trials train.
+        reduction_factor: One trial in this many is promoted at each rung.
+        stop_last_trials: Whether the best trials stop at `max_t`.
+        on_restart: "restore", "quarantine" or "raise", as for `SafeHyperBand`.
+
+    Raises:
+        ValueError: An argument is out of range, or the search starts with no metric or no mode.
+        CannotResume: From `tune.run`, when a resume would not continue the search that was started.
+        TrialRestarted: From `tune.run`, under `on_restart="raise"`.
+        UnsupportedVersion: From `tune.run`, when the installed Ray lacks something that this needs.
+
+    Example:
+        >>> from ray import tune
+        >>> from tune_resume import SafeBOHB
+        >>> scheduler = SafeBOHB(max_t=27)
+        >>> tune_config = tune.TuneConfig(scheduler=scheduler, metric="loss", mode="min", num_samples=50)
+    """
+
+    _name = "SafeBOHB"
+
+
+class SafeScheduler(BaseScheduler):
+    """Lets another Tune scheduler, such as ASHA, median stopping or PBT, survive restarts.
+
+    The scheduler is saved with the search. It is told each result once, and none that is replayed.
+
+    Args:
+        inner: The scheduler. For HyperBand and BOHB, use `SafeHyperBand` or `SafeBOHB` alone.
+        on_restart: "restore", "quarantine" or "raise", as for `SafeHyperBand`.
+
+    Raises:
+        ValueError: `inner` is not a scheduler that can be wrapped, or `on_restart` is unknown.
+        CannotResume: From `tune.run`, when a resume would not continue the search that was started.
+        TrialRestarted: From `tune.run`, under `on_restart="raise"`.
+        UnsupportedVersion: From `tune.run`, when the installed Ray lacks something that this needs.
+
+    Example:
+        >>> from ray import tune
+        >>> from ray.tune.schedulers import ASHAScheduler
+        >>> from tune_resume import SafeScheduler
+        >>> scheduler = SafeScheduler(ASHAScheduler(max_t=27))
+        >>> tune_config = tune.TuneConfig(scheduler=scheduler, metric="loss", mode="min", num_samples=50)
+    """
+
+    def __init__(self, inner: TrialScheduler, on_restart: str = "restore") -> None:
+        if not isinstance(inner, TrialScheduler):
+            raise self._bad_argument("inner", inner, "a Tune scheduler, such as ASHAScheduler()")
+        if isinstance(inner, (HyperBandScheduler, BaseScheduler)):
+            expected = "another kind; use SafeBOHB or SafeHyperBand alone"
+            raise self._bad_argument("inner", type(inner).__name__, expected)
+        super().__init__(None, None, on_restart)
+        self._inner, self._arguments = inner, arguments_of(inner)
+
+    @property
+    def metric(self) -> str | None:
+        return self._inner.metric
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        setter = self._inner.set_search_properties
+        if not inspect.getfullargspec(setter).varkw:  # Ray still accepts this older signature
+            return bool(setter(metric, mode))
+        return bool(setter(metric, mode, **spec))
+
+    def debug_string(self) -> str:
+        return f"{super().debug_string()}. {self._inner.debug_string()}"
+
+    def _open_session(self, controller: Controller, options: DriverOptions) -> DriverSession:
+        settings = {
+            "time_attr": "training_iteration",
+            **self._arguments,
+            "scheduler": "SafeScheduler",
+            "inner": type(self._inner).__name__,
+            "metric": self._inner.metric,
+            "mode": arguments_of(self._inner).get("mode"),  # Ray may have set it since
+        }
+        return open_session(controller, WrappedPolicy(settings, options), self._inner)

@@ -1,0 +1,234 @@
+"""One driver's part of a search: turns Ray's calls into events, and has the commands carried out."""
+
+import threading
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.utils import flatten_dict
+
+from tune_resume.experiment.lease import Lease
+from tune_resume.experiment.ray_files import SNAPSHOT_PREFIX
+from tune_resume.log import logger
+from tune_resume.search import commands, tune_events
+from tune_resume.search.coordinator import Coordinator
+from tune_resume.search.journal import read_journal
+from tune_resume.search.messages import log_summary
+from tune_resume.search.policy import Policy
+from tune_resume.search.trials import Status
+from tune_resume.tune.driver import checkpoint_records
+from tune_resume.tune.driver.executor import Executor
+from tune_resume.tune.driver.file_syncer import DriverFileSyncer
+from tune_resume.tune.driver.searcher import SearchAlgorithmProxy
+from tune_resume.tune.driver.sigterm import SigtermHandler
+from tune_resume.tune.driver.startup_hint import StartupHint
+from tune_resume.tune.driver.trials import describe, describe_failure, last_result
+from tune_resume.tune.private import searchers
+from tune_resume.tune.private.checkpoints import path_of
+from tune_resume.tune.private.controller import Controller
+from tune_resume.tune.private.run_arguments import RunArguments, current_arguments
+
+_last_session = threading.local()
+
+
+def open_session(controller: Controller, policy: Policy, inner: Any = None) -> "DriverSession":
+    """Take the lease, and start or resume the search. `inner` is the scheduler inside a `SafeScheduler`."""
+    # A second Ctrl-C skips Ray's clean-up, which leaves a notebook holding the lease.
+    if previous := getattr(_last_session, "resources", None):
+        previous.close()
+    arguments = current_arguments()
+    if arguments.experiments > 1:
+        raise ValueError(
+            f"tune.run got {arguments.experiments} experiments; this scheduler keeps the journal of one. "
+            "Nothing was started. Call tune.run once for each."
+        )
+    resources = _last_session.resources = ExitStack()
+    try:
+        session = DriverSession(controller, policy, inner, resources)
+        session.start(arguments)
+    except BaseException:
+        resources.close()
+        raise
+    return session
+
+
+class DriverSession:
+    def __init__(self, controller: Controller, policy: Policy, inner: Any, resources: ExitStack) -> None:
+        self.controller, self.coordinator = controller, Coordinator(policy)
+        self.is_open = False
+        self._resources = resources
+        lease = resources.enter_context(Lease(controller.experiment))
+        syncer = DriverFileSyncer(
+            controller.staging_folder,
+            controller.experiment,
+            controller.tune_controller.experiment_state_file_name,
+            on_snapshot=lambda: self._send(tune_events.SnapshotStored()),
+        )
+        controller.replace_syncer(syncer)
+        self._executor = Executor(controller, lease, syncer, inner)
+        self._algorithm = self._executor.searcher.algorithm
+        self._proxy = SearchAlgorithmProxy(
+            self._algorithm,
+            next_trial=lambda: self._send(tune_events.SuggestionWanted()),
+            has_unfinished=lambda: bool(self.coordinator.state.unfinished),
+        )
+        self._sigterm = SigtermHandler()
+        self._startup_hint = StartupHint(enabled=controller.idle_workers.are_reused is False)
+        self._decided: Trial | None = None  # the trial whose current result Ray has asked about
+        self._failure: Exception | None = None
+
+    def _send(self, event: tune_events.TuneEvent) -> Any:
+        """Carry out all that follows from the event. Returns the answer for Ray, if there is one."""
+        if self._failure:
+            return None
+        if self._sigterm.was_received and not self.coordinator.search.is_preempted:
+            self.coordinator.handle(tune_events.Preempted())
+        answer = None
+        for command in self.coordinator.handle(event):
+            try:
+                outcome = self._execute(command)
+            except Exception as error:
+                # Ray swallows errors in `on_checkpoint`. The commands after this one are lost, so from
+                # here on the driver acts as if it had died, and `on_step_end` ends it.
+                self._failure = error
+                raise
+            if isinstance(outcome, tune_events.TuneEvent):
+                outcome = self._send(outcome)
+            answer = outcome or answer
+        return answer
+
+    def _execute(self, command: commands.Command) -> Any:
+        if isinstance(command, commands.AskSearcher):
+            trial = self._executor.searcher.next_trial(command.ignore_its_cap)
+            return trial or tune_events.NoSuggestion(time.monotonic())
+        if isinstance(command, commands.Exit):
+            return self.close()
+        return self._executor.execute(command)
+
+    # Opening and closing
+
+    def start(self, arguments: RunArguments) -> None:
+        controller = self.controller
+        if controller.tune_controller.resumed:
+            self._resume(arguments)
+        else:
+            self._start_new(arguments)
+        controller.replace_search_algorithm(self._proxy)
+        controller.listen(self)
+        self._resources.enter_context(self._sigterm)
+        self.is_open = True
+        if controller.tune_controller.resumed:
+            self._tick()
+        if not controller.fails_fast and any(trial.max_failures == 0 for trial in self.trials.values()):
+            logger.warning(
+                "max_failures is 0, so a trial whose worker dies is lost. Pass max_failures=3 to tune.run, "
+                "or FailureConfig(max_failures=3) to RunConfig."
+            )
+
+    def _start_new(self, arguments: RunArguments) -> None:
+        experiment = self.controller.experiment
+        has_snapshot = any(name.startswith(f"{SNAPSHOT_PREFIX}-") for name in experiment.names())
+        journal = read_journal(experiment)
+        self._send(
+            tune_events.DriverStarted(journal, has_snapshot, arguments.resume, arguments.may_start_new)
+        )
+        for trial in self.controller.tune_controller.get_trials():
+            self.on_trial_added(trial)
+
+    def _resume(self, arguments: RunArguments) -> None:
+        controller = self.controller
+        for trial in controller.tune_controller.get_trials():
+            trial.init_local_path()  # one that Ray has just restarted has no folder yet
+            self._executor.add_trial(trial)
+        resumed = tune_events.DriverResumed(
+            read_journal(controller.experiment),
+            [describe(trial) for trial in self.trials.values()],
+            retries_errored=arguments.retries_errored,
+            skips_unfinished=arguments.skips_unfinished,
+            failed_fast=controller.failed_fast,
+        )
+        controller.forget_last_driver()
+        self._send(resumed)
+        searchers.raise_num_samples(self._algorithm, arguments.num_samples)
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            with self._resources:
+                log_summary(self.coordinator.state)
+            if self._sigterm.was_received:
+                self._sigterm.exit()
+
+    @property
+    def trials(self) -> dict[str, Trial]:
+        return self._executor.trials
+
+    # Ray's calls, in the order of a trial's life
+
+    def on_trial_added(self, trial: Trial) -> None:
+        if self._executor.inner:
+            self._executor.inner.add(trial)  # first, since PBT fills in the config
+        self.controller.assign_storage(trial)
+        self._executor.add_trial(trial)
+        self._send(tune_events.TrialAdded(describe(trial), trial.get_json_state()))
+
+    def choose_trial(self) -> Trial | None:
+        self._tick()
+        return self._send(tune_events.TrialWanted())
+
+    def on_trial_started(self, trial: Trial) -> None:
+        self._startup_hint.on_trial_start(self.coordinator.search.status_counts[Status.RUNNING] + 1)
+        self._send(
+            tune_events.TrialStarted(trial.trial_id, checkpoint_records.forget_latest_if_missing(trial))
+        )
+
+    def on_status_changed(self, trial: Trial) -> None:
+        result = flatten_dict(last_result(trial))
+        self._send(tune_events.StatusChanged(trial.trial_id, Status(trial.status), result))
+
+    def wants_metric_check(self) -> bool:
+        return self.coordinator.policy.wants_metric_check()
+
+    def on_result(self, trial: Trial, result: dict[str, Any]) -> str:
+        self._decided = trial
+        checkpoint = trial.checkpoint.path.rstrip("/") if trial.checkpoint else None
+        return str(self._send(tune_events.ResultReceived(trial.trial_id, result, checkpoint)))
+
+    def on_result_logged(self, trial: Trial, result: dict[str, Any]) -> None:
+        self._startup_hint.on_result(result.get("time_this_iter_s") or 0.0)
+        if self._decided is not trial:
+            self._send(tune_events.FinalResultReceived(trial.trial_id, flatten_dict(result)))
+        self._decided = None
+        self._send(tune_events.ResultLogged(trial.trial_id))
+
+    def on_checkpoint(self, trial: Trial, checkpoint: Any) -> None:
+        """Comes before Ray adds the checkpoint to its list."""
+        name = path_of(checkpoint).name if checkpoint else None
+        iteration = int(last_result(trial)["training_iteration"])
+        self._send(tune_events.CheckpointSaved(trial.trial_id, name, iteration))
+
+    def on_save_ended(self, trial: Trial) -> None:
+        settings, saved = (
+            self.coordinator.search.settings,
+            self.coordinator.state.trials[trial.trial_id].saved,
+        )
+        checkpoint_records.complete_latest(trial, saved, keys=(settings["metric"], settings["time_attr"]))
+        self.on_checkpoint(trial, None)
+
+    def on_task_failed(self, trial: Trial, error: Exception) -> bool:
+        self._send(describe_failure(trial, error))
+        return not self._sigterm.was_received  # a preemption signals the workers too
+
+    def on_trial_retried(self, trial: Trial) -> None:
+        self._send(tune_events.TrialRetried(trial.trial_id))
+
+    def on_step_end(self) -> None:
+        if self._failure:
+            raise self._failure
+        self._tick()
+        self._send(tune_events.StepEnded(self._sigterm.grace_expired))
+
+    def _tick(self) -> None:
+        finished, halted = self._algorithm.is_finished(), self._proxy.halted
+        self._send(tune_events.Tick(time.monotonic(), finished, halted, self.controller.failed_fast))

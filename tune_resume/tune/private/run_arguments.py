@@ -1,0 +1,39 @@
+"""What `tune.run` was asked for. Ray tells a scheduler none of it, so it is read from the call's frame."""
+
+from dataclasses import dataclass
+
+from tune_resume.errors import UnsupportedVersion
+from tune_resume.tune.private.frames import ray_frames
+
+
+@dataclass(frozen=True)
+class RunArguments:
+    resume: bool
+    may_start_new: bool  # resume="AUTO"
+    retries_errored: bool
+    skips_unfinished: bool
+    num_samples: int
+    experiments: int
+
+
+def current_arguments() -> RunArguments:
+    names = next((frame.f_locals for frame in ray_frames("run") if "resume_config" in frame.f_locals), None)
+    if names is None:
+        raise UnsupportedVersion(
+            "The scheduler was not called from tune.run or Tuner.fit, so it cannot tell whether this is a "
+            "resume. Nothing was started. Start the search with one of those."
+        )
+    config, experiments = names["resume_config"], names["experiments"]
+    return RunArguments(
+        resume=config is not None,
+        may_start_new=str(names["resume"]).startswith("AUTO"),
+        retries_errored=config is not None and config.errored != config.ResumeType.SKIP,
+        skips_unfinished=config is not None and config.unfinished == config.ResumeType.SKIP,
+        num_samples=experiments[0].spec.get("num_samples", 1),
+        experiments=len(experiments),
+    )
+
+
+def is_loading_snapshot() -> bool:
+    """Whether the caller is inside `TuneController.resume`."""
+    return next(ray_frames("resume"), None) is not None
