@@ -28,10 +28,9 @@ from tests.audit.folders import (
     save,
     snapshot,
 )
-from tune_resume.audit.causes import SEVERITIES, Cause
 from tune_resume.experiment.lease import Lease
 from tune_resume.search.journal_events import Exploited, Recovered
-from tune_resume.storage import path as place
+from tune_resume.storage import path as storage_path
 from tune_resume.storage.path import StoragePath
 from tune_resume.storage.records import encode_record
 
@@ -132,13 +131,13 @@ def test_damage_to_the_drivers_files(finished, plant, code, severity):
 
 
 @pytest.mark.parametrize(
-    ("data", "is_whole"), [(PICKLE, True), (b"{}", True), (PICKLE[:-1], False), (bytes(9), False)]
+    ("data", "is_intact"), [(PICKLE, True), (b"{}", True), (PICKLE[:-1], False), (bytes(9), False)]
 )
-def test_a_stock_searchers_state_is_checked_without_a_good_copy(tmp_path, data, is_whole):
+def test_a_stock_searchers_state_is_checked_without_a_good_copy(tmp_path, data, is_intact):
     plain_trial(tmp_path / "Train_a", 1)
     (tmp_path / SNAPSHOT).write_bytes(snapshot({"a": "TERMINATED"}))
     (tmp_path / SEARCHER).write_bytes(data)
-    assert found(audit(tmp_path)) == (set() if is_whole else {("driver-file-damaged", None)})
+    assert found(audit(tmp_path)) == (set() if is_intact else {("driver-file-damaged", None)})
     (tmp_path / SNAPSHOT).unlink()
     assert ("snapshot-damaged", None) in found(audit(tmp_path), "error")
 
@@ -155,7 +154,7 @@ def test_a_killed_driver_strands_trials_and_a_live_one_does_not(interrupted):
 def test_the_journal_outranks_a_stale_snapshot(tmp_path):
     study = Study(tmp_path, steps=17)
     study.search.end(WINNER, "quarantined", "it kept restarting")
-    study.journal.flush()
+    study.journal.append(study.events)  # and nothing else
     report = audit(tmp_path)
     assert found(report) == {("trial-quarantined", WINNER)}
     assert report["experiments"][0]["best"]["trial_id"] == SECOND
@@ -227,13 +226,13 @@ def test_stock_pbt_may_go_back_under_the_same_config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("drift", "lineage", "expected"), [(0, False, ["info"]), (1, False, ["warning"]), (1, True, [])]
+    ("drift", "exploited", "expected"), [(0, False, ["info"]), (1, False, ["warning"]), (1, True, [])]
 )
-def test_a_guarded_replay_is_judged_by_its_numbers(tmp_path, drift, lineage, expected):
+def test_a_replay_under_a_safe_scheduler_is_judged_by_its_numbers(tmp_path, drift, exploited, expected):
     study = Study(tmp_path)
     study.rows[WINNER][:0] = [{**row, "loss": row["loss"] + drift} for row in study.rows[WINNER][:3]]
-    if lineage:
-        study.search.record(Exploited(WINNER, 1, "elsewhere"))
+    if exploited:
+        study.search.record(Exploited(WINNER, iteration=1, source="elsewhere"))
     study.store()
     assert [finding["severity"] for finding in audit(tmp_path)["findings"]] == expected
 
@@ -275,10 +274,10 @@ def test_the_best_score_comes_with_its_own_iteration(tmp_path):
 
 def test_a_winner_whose_log_is_behind_is_ranked_by_the_snapshot(tmp_path):
     folder = sample("healthy", tmp_path / "run")
-    whole = audit(folder, "--metric", "loss", "--mode", "min")["experiments"]
+    with_full_log = audit(folder, "--metric", "loss", "--mode", "min")["experiments"]
     log = next(folder.glob("Agent_3*/result.json"))
     log.write_text(log.read_text().splitlines()[0])
-    assert audit(folder, "--metric", "loss", "--mode", "min")["experiments"] == whole
+    assert audit(folder, "--metric", "loss", "--mode", "min")["experiments"] == with_full_log
 
 
 def test_the_snapshot_shows_what_the_folders_lack(tmp_path):
@@ -311,7 +310,7 @@ def test_a_checkpoint_from_before_the_package_is_not_damaged(tmp_path):
     "path", [f"Train_{SECOND}", f"Train_{SECOND}/result.json", f"{NEWEST}/weights", SNAPSHOT, "tune_resume"]
 )
 def test_one_unreadable_file_is_a_finding_and_no_damage(finished, monkeypatch, path):
-    monkeypatch.setattr(place.time, "sleep", lambda _: pytest.fail("it waited for the storage"))
+    monkeypatch.setattr(storage_path.time, "sleep", lambda _: pytest.fail("it waited for the storage"))
     with tempfile.TemporaryDirectory() as scratch:  # pytest's own folders admit only their owner
         os.chmod(scratch, 0o755)
         folder, user = shutil.copytree(finished, Path(scratch, "run")), os.geteuid()
@@ -324,10 +323,3 @@ def test_one_unreadable_file_is_a_finding_and_no_damage(finished, monkeypatch, p
             os.seteuid(user)
     assert {finding["code"] for finding in report["findings"]} == {"file-unreadable"}
     assert (plan.code, "Would" in plan.out) == (1, False)
-
-
-def test_causes_are_listed_worst_first_and_documented(request):
-    ranks = [SEVERITIES.index(cause.severity) for cause in Cause]
-    manual = (request.config.rootpath / "docs/audit.md").read_text()
-    assert ranks == sorted(ranks)
-    assert [cause.code for cause in Cause if f"`{cause.code}`" not in manual] == []

@@ -22,7 +22,7 @@ from tests.audit.folders import (
     save,
     snapshot,
 )
-from tune_resume.audit import gc
+from tune_resume.maintenance import gc
 from tune_resume.search.journal_events import Ended
 from tune_resume.storage.layout import MANIFEST
 from tune_resume.storage.path import StoragePath
@@ -130,7 +130,7 @@ def test_one_trial_of_an_experiment_is_not_judged_alone(finished):
     assert "give the folder above" in outcome.out and left(finished)[WINNER] == [0, 1, 2]
 
 
-def test_the_pool_stays_while_a_trial_that_may_use_it_is_out_of_sight(finished, tmp_path):
+def test_the_pool_stays_while_a_trial_that_may_use_it_cannot_be_read(finished, tmp_path):
     (finished / "tune_resume/pool/0abc").write_text("only the linked trial lists this")
     (finished / f"Train_{SECOND}").rename(tmp_path / "elsewhere")
     (finished / f"Train_{SECOND}").symlink_to(tmp_path / "elsewhere")
@@ -165,9 +165,9 @@ def test_a_loser_that_a_stale_snapshot_would_resume_keeps_its_checkpoint(tmp_pat
     assert left(tmp_path) == {"a": [0], "b": [0]}
 
 
-def test_a_loser_that_still_owes_its_last_save_keeps_the_one_before(tmp_path):
+def test_a_loser_whose_last_save_is_pending_keeps_the_one_before(tmp_path):
     study = Study(tmp_path)
-    study.search.record(Ended(LOSER, "stopped", "", save_at=2))
+    study.search.record(Ended(LOSER, "stopped", reason="", save_at=2))
     study.store()
     run("gc", tmp_path, "--apply")
     assert left(tmp_path) == {WINNER: [0, 1, 2], LOSER: [0]}
@@ -206,7 +206,7 @@ def test_a_killed_gc_is_finished_by_the_next(finished, as_object_store, keep_bes
     assert left(finished) == {WINNER: [0, 1, 2] if keep_best else [2]}
 
 
-def test_the_checkpoint_that_a_trial_took_over_last_is_its_own(tmp_path):
+def test_the_checkpoint_that_a_trial_copied_last_is_its_own(tmp_path):
     """PBT leaves Ray pointing there. One folder's name ends in the other's."""
     _, lender = stock_trials(tmp_path, a=9, b_Train_a=3)
     shutil.copytree(lender / "checkpoint_000000", lender / "checkpoint_000001")

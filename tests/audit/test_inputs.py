@@ -22,7 +22,7 @@ from tests.audit.folders import (
     save,
 )
 from tune_resume import __version__
-from tune_resume.audit import files
+from tune_resume.audit.read import files
 from tune_resume.storage.path import StoragePath
 
 BY_LOSS = ("--metric", "loss", "--mode", "min")
@@ -35,7 +35,7 @@ def rewrite(folder, change):
             file.write_bytes(change(file.read_bytes()))
 
 
-def gist(report):
+def essentials(report):
     trials = [(trial["trial_id"], trial["status"], trial["last_iteration"]) for trial in report["trials"]]
     return sorted(trials), found(report), report["experiments"][0]["best"]["trial_id"]
 
@@ -59,13 +59,13 @@ def test_a_copy_through_windows_gives_the_same_audit(tmp_path, name, change, onl
     rewrite(folder, change)
     for log in folder.glob("*/result.json") if only_csv else ():
         log.unlink()
-    assert gist(audit(folder, *BY_LOSS)) == gist(audit(SAMPLES / f"ray08-bohb-{name}", *BY_LOSS))
+    assert essentials(audit(folder, *BY_LOSS)) == essentials(audit(SAMPLES / f"ray08-bohb-{name}", *BY_LOSS))
 
 
 def test_renamed_trial_folders_keep_their_records(finished):
-    before = gist(audit(finished))
+    before = essentials(audit(finished))
     (finished / f"Train_{WINNER}").rename(finished / unicodedata.normalize("NFD", "thé best [1]"))
-    assert gist(audit(finished)) == before
+    assert essentials(audit(finished)) == before
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_renamed_trial_folders_keep_their_records(finished):
 def test_a_table_saved_again_reads_the_same(tmp_path, table):
     (tmp_path / "progress.csv").write_text(table)
     report = audit(tmp_path, *BY_LOSS)
-    assert gist(report) == ([("ab", "TERMINATED", 3)], set(), "ab")
+    assert essentials(report) == ([("ab", "TERMINATED", 3)], set(), "ab")
     assert report["experiments"][0]["best"]["score"] == 0.25
 
 
@@ -110,11 +110,11 @@ def test_an_id_that_a_spreadsheet_took_for_a_number_comes_from_the_folder(tmp_pa
     assert audit(tmp_path)["trials"][0]["trial_id"] == "12e00005"
 
 
-def test_a_log_cut_at_any_byte_yields_its_last_whole_row(tmp_path):
+def test_a_log_cut_at_any_byte_yields_its_last_complete_row(tmp_path):
     log = plain_trial(tmp_path, 1, 2, 3) / "result.json"
-    whole = log.read_bytes()
-    for size in range(0, len(whole), 3):
-        log.write_bytes(part := whole[:size])
+    complete = log.read_bytes()
+    for size in range(0, len(complete), 3):
+        log.write_bytes(part := complete[:size])
         report = audit(tmp_path)
         assert report["trials"][0]["last_iteration"] == (part.count(b"}") or None)
         is_torn = part.count(b"{") > part.count(b"}")
@@ -127,7 +127,7 @@ def test_rows_are_not_lost_between_batches(tmp_path, monkeypatch):
     log.write_text(log.read_text().replace('"training_iteration": 40}', '"training_iteration": 40'))
     report = audit(tmp_path)
     assert report["trials"][0]["last_iteration"] == 49
-    assert [finding["message"] for finding in report["findings"]] == ["result.json line 40 is not whole JSON"]
+    assert [finding["message"] for finding in report["findings"]] == ["result.json line 40 is not valid JSON"]
 
 
 def test_an_empty_result_json_gives_way_to_the_table(tmp_path):
@@ -143,7 +143,7 @@ def test_an_empty_result_json_gives_way_to_the_table(tmp_path):
         ("x" * (files.MAX_LINE + files.CHUNK + 2), "over 67,108,864 characters"),
         ("no\n" * 100_000, "stopped after 1,000 such lines"),
         ('[{"training_iteration": 1}]\n7\n', "line 1 is not one JSON object"),
-        ('{"training_iteration": 1e99}\n{"training_iteration": "x"}\n', "no whole number"),
+        ('{"training_iteration": 1e99}\n{"training_iteration": "x"}\n', "no valid integer"),
     ],
     ids=["nesting", "length", "bad-lines", "array", "iteration"],
 )
@@ -179,7 +179,11 @@ def test_a_folder_of_experiments_and_a_single_trial(finished, tmp_path):
     assert [each["path"] for each in report["experiments"]] == ["finished", "older/bohb"]
     assert len(report["trials"]) == 18
     assert all((tmp_path / finding["path"]).exists() for finding in report["findings"])
-    assert gist(audit(finished / f"Train_{WINNER}", *BY_LOSS)) == ([(WINNER, "UNKNOWN", 9)], set(), WINNER)
+    assert essentials(audit(finished / f"Train_{WINNER}", *BY_LOSS)) == (
+        [(WINNER, "UNKNOWN", 9)],
+        set(),
+        WINNER,
+    )
 
 
 @pytest.mark.parametrize("command", ["audit", "repair", "gc"])
@@ -240,7 +244,7 @@ def test_hashing_shows_progress_only_on_a_terminal(finished, monkeypatch):
 def test_a_folder_of_nothing_but_links_says_so(finished, tmp_path):
     (tmp_path / "links").mkdir()
     (tmp_path / "links/run").symlink_to(finished)
-    assert "run was passed over" in run("audit", tmp_path / "links").err
+    assert "run was skipped" in run("audit", tmp_path / "links").err
     assert audit(tmp_path / "links/run")["findings"] == []
 
 

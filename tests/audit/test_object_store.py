@@ -21,6 +21,7 @@ def bucket(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_audit_repair_and_gc_on_an_object_store(bucket):
     address = bucket("study")
     study = Study(address, count=4).place

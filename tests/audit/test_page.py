@@ -8,6 +8,8 @@ from playwright.sync_api import sync_playwright
 from tests.audit.folders import SAMPLES, SECOND, WINNER, Study, contents, plain_trial, run
 from tune_resume.search.journal_events import Recovered
 
+pytestmark = pytest.mark.slow
+
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 MARKUP = "</script><img src=x onerror=document.title='ran'><!-- $data ${x} \u2028"
@@ -49,7 +51,7 @@ def test_curves_rungs_brackets_and_timeline(show, tmp_path):
     assert page.locator("#curves .rung").count() == 3
     rungs = page.locator("#brackets .rungs > div")
     assert [rung.locator("tr.promoted").count() for rung in rungs.all()] == [3, 1, 0]
-    assert "the best 3 of 9 go on" in rungs.first.inner_text()
+    assert "the best 3 of 9 are promoted" in rungs.first.inner_text()
     assert "dropped: 3 already ahead" in rungs.first.inner_text()
     assert page.locator("#timeline .mark.pause").count() > 0
     assert page.locator("#timeline .mark.recovery").get_attribute("title") == "its worker died"

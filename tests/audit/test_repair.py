@@ -60,6 +60,11 @@ def put_out_of_step(folder):
     (folder / SNAPSHOT).write_bytes(snapshot({WINNER: "RUNNING"}))
 
 
+def replace_with_a_folder(file):
+    file.unlink()
+    file.mkdir()
+
+
 def top_level(folder):
     return {name: data for name, data in contents(folder).items() if "/" not in name and name[0] != "."}
 
@@ -70,6 +75,7 @@ def top_level(folder):
         *(lambda folder, name=name: cut(folder / name) for name in DRIVER_FILES),
         *(lambda folder, name=name: flip(folder / name) for name in DRIVER_FILES),
         *(lambda folder, name=name: (folder / name).unlink() for name in DRIVER_FILES),
+        lambda folder: replace_with_a_folder(folder / SNAPSHOT),
         *(start_afresh, cut_a_later_runs, put_out_of_step),
         lambda folder: flip(folder / "tune_resume/searcher.memory"),
         lambda folder: flip(folder / NEWEST / "weights"),
@@ -78,7 +84,7 @@ def top_level(folder):
         ),
     ],
 )
-def test_repair_mends_loses_nothing_and_then_rests(interrupted, plant):
+def test_repair_fixes_it_loses_nothing_and_then_has_nothing_to_do(interrupted, plant):
     good = top_level(interrupted)
     plant(interrupted)
     broken = contents(interrupted)
@@ -88,13 +94,13 @@ def test_repair_mends_loses_nothing_and_then_rests(interrupted, plant):
     assert contents(interrupted) == broken
 
     assert run("repair", interrupted, "--apply").code == 0
-    mended = contents(interrupted)
+    repaired = contents(interrupted)
     assert top_level(interrupted) == good
     assert found(audit(interrupted)) == {("trial-stranded", WINNER)}
-    assert set(broken.values()) <= set(mended.values())
+    assert set(broken.values()) <= set(repaired.values())
 
     assert run("repair", interrupted, "--apply").out == "Nothing to repair.\n"
-    assert contents(interrupted) == mended
+    assert contents(interrupted) == repaired
 
 
 def test_copying_back_what_was_replaced_undoes_it(interrupted):
@@ -102,11 +108,12 @@ def test_copying_back_what_was_replaced_undoes_it(interrupted):
     broken = top_level(interrupted)
     run("repair", interrupted, "--apply")
     assert top_level(interrupted) != broken
-    (attic,) = interrupted.glob("tune_resume/replaced-*")
-    shutil.copytree(attic, interrupted, dirs_exist_ok=True)
+    (backup,) = interrupted.glob("tune_resume/replaced-*")
+    shutil.copytree(backup, interrupted, dirs_exist_ok=True)
     assert top_level(interrupted) == broken
 
 
+@pytest.mark.slow
 def test_a_repair_killed_at_any_point_is_finished_by_the_next(interrupted, tmp_path):
     good = top_level(interrupted)
     start_afresh(interrupted)
@@ -147,12 +154,12 @@ def test_nothing_changes_where_a_link_hides_the_lease(interrupted, tmp_path, com
     assert (outcome.code, "tune_resume is a link" in outcome.err, contents(interrupted)) == (2, True, before)
 
 
-def test_a_checkpoint_that_setup_can_mend_stays(interrupted):
+def test_a_checkpoint_that_setup_can_rebuild_stays(interrupted):
     flip(interrupted / NEWEST / "data")
     assert run("repair", interrupted, "--apply").out == "Nothing to repair.\n"
 
 
-def test_it_says_what_it_cannot_mend(tmp_path, interrupted):
+def test_it_says_what_it_cannot_fix(tmp_path, interrupted):
     stock = sample("healthy", tmp_path / "stock")
     cut(next(stock.glob("experiment_state*")))
     cut(interrupted / SNAPSHOT)
@@ -164,7 +171,7 @@ def test_it_says_what_it_cannot_mend(tmp_path, interrupted):
         assert contents(folder) == before
 
 
-def test_a_finalists_lost_weights_are_still_told_after_a_repair(finished):
+def test_a_finalists_lost_weights_are_still_reported_after_a_repair(finished):
     flip(finished / f"Train_{WINNER}/checkpoint_000002/weights")
     assert "newest intact one is checkpoint_000001" in run("repair", finished, "--apply").out
     report = audit(finished)

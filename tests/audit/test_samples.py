@@ -25,9 +25,9 @@ def test_the_healthy_run_has_no_finding_and_a_best_trial():
     )
 
 
-def test_the_failed_run_is_told_in_order_of_cause():
+def test_the_failed_run_is_reported_in_order_of_cause():
     outcome = run("audit", SAMPLES / "ray08-bohb-assertion", "--metric", "loss", "--mode", "min")
-    story = [
+    expected_order = [
         "`_save` returned checkpoint_1/model, which does not exist",
         "Make `_save` return the path of a file that it wrote",
         "After iteration 3 it reported iteration 1",
@@ -36,7 +36,7 @@ def test_the_failed_run_is_told_in_order_of_cause():
         "Best trusted trial: 294b0196",  # 275c958e scored better, but restarted
     ]
     assert outcome.code == 1
-    assert sorted(story, key=outcome.out.index) == story
+    assert sorted(expected_order, key=outcome.out.index) == expected_order
 
 
 def test_only_the_two_that_restarted_are_distrusted():

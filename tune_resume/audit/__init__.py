@@ -1,1 +1,4 @@
-"""Folder -> facts -> findings -> a report or a plan. No Ray, no torch, no unpickling."""
+"""The `audit` and `inspect` commands, in three stages: `read`, then `checks`, then `render`.
+
+Nothing here changes a folder, unpickles anything, or imports Ray or torch.
+"""

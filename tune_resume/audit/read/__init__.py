@@ -1,0 +1,1 @@
+"""Stage 1: read a folder into `Experiment` and `Trial` objects. Start at `experiment.py`."""

@@ -1,0 +1,1 @@
+"""Stage 3: show a report as text, JSON or an HTML page."""

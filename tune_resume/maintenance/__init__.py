@@ -1,0 +1,1 @@
+"""`repair` and `gc`, the only commands that change a folder. Each makes a plan from an audit."""
