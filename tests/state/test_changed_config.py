@@ -2,7 +2,6 @@
 
 from collections import deque
 
-import keras
 import numpy as np
 import pytest
 import torch
@@ -67,7 +66,10 @@ def test_where_both_changed_the_user_is_told_by_name(trial):
     assert heir["epsilon"] == 0.9 and "makes epsilon 0.5 instead of 1.0" in note
 
 
+@pytest.mark.slow
 def test_keras_takes_the_new_rate(trial):
+    import keras
+
     donor, heir = (trial(lambda c: {"opt": keras.optimizers.Adam(c["lr"])}, {"lr": lr}) for lr in (0.5, 0.25))
     donor["opt"].iterations.assign(7)
     heir.restore(donor.save())

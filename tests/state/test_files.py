@@ -171,7 +171,7 @@ def test_a_replay_buffer_becomes_a_few_arrays(trial, count):
 
 def test_the_description_gives_the_size_and_the_largest_attributes(trial):
     run = trial(lambda: {"small": np.zeros(1024), "big": [np.zeros(2**17), np.zeros(2**17)]})
-    assert run.capture().describe() == "2.0 MiB of arrays; largest: big (2.0 MiB), small (8.0 KiB)"
+    assert run.capture().describe() == "2.1 MB of arrays; largest: big (2.1 MB), small (8.2 kB)"
 
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")

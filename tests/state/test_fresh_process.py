@@ -14,12 +14,16 @@ from tune_resume.checkpoint.manifest import read_manifest
 from tune_resume.state.format.listing import list_contents
 from tune_resume.storage.path import StoragePath
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent / "programs"
+# Read from the source, so that collecting the tests imports no framework.
 PROGRAMS = [
     node.name
     for file in sorted(HERE.glob("with_*.py"))
     for node in ast.parse(file.read_text()).body
-    if isinstance(node, ast.ClassDef) and ast.get_docstring(node)
+    if isinstance(node, ast.ClassDef) and node.name != "Base"
+    if {"ResumableTrainable", "Base"} & set(map(ast.unparse, node.bases))
 ]
 
 
@@ -32,6 +36,11 @@ def runs(tmp_path_factory):
         subprocess.run([sys.executable, HERE / "run.py", top, mode], env=environment, check=True)
         outcomes.append(pickle.loads((top / mode).read_bytes()))
     return top, *outcomes
+
+
+def test_every_program_that_ran_has_a_test(runs):
+    _, straight, resumed = runs
+    assert sorted(straight) == sorted(resumed) == sorted(PROGRAMS)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -7,7 +7,6 @@ import random
 import sys
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 import torch
@@ -148,7 +147,10 @@ def test_a_lazy_model_and_what_is_none_until_training_are_filled(trial):
     assert torch.equal(new["model"].eval()(x), old["model"].eval()(x))
 
 
+@pytest.mark.slow
 def test_a_keras_model_that_is_not_built_yet_is_filled(trial):
+    import keras
+
     def make(width=3):
         return keras.Sequential([keras.layers.Dense(width), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
 

@@ -118,7 +118,7 @@ def outline(top):
     return lines
 
 
-@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 1500), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 1500), marks=pytest.mark.soak)])
 def test_nested_values_come_back(trial, seeds):
     for seed in seeds:
         makers = [Maker(seed), Maker(seed)]

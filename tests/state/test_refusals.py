@@ -2,20 +2,25 @@ import sqlite3
 import sys
 import types
 
-import keras
-import lightning
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from tune_resume import Loop, UnsavableState
 
+
+def lightning_trainer():
+    import lightning
+
+    return lightning.Trainer(logger=False)
+
+
 CASES = {
     "generator": (lambda: (x for x in range(3)), "live iterator"),
     "loader's iterator": (lambda: iter(DataLoader(range(4))), "live iterator"),
     "wrapped iterator": (lambda: enumerate(DataLoader(range(4))), "live iterator"),
     "forbids copying": (lambda: type("Closed", (), {"__getstate__": lambda _: 1 / 0})(), "ZeroDivisionError"),
-    "trainer": (lambda: lightning.Trainer(logger=False), "through Loop"),
+    "trainer": (lightning_trainer, "through Loop"),
     "persistent workers": (
         lambda: DataLoader(range(4), num_workers=1, persistent_workers=True),
         "persistent_workers=False",
@@ -24,7 +29,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow) if case == "trainer" else case for case in CASES]
+)
 def test_what_cannot_be_saved_is_refused_by_name_with_the_way_out(trial, case):
     make, advice = CASES[case]
     run = trial(lambda: {"agent": types.SimpleNamespace(parts={"x": make()}), "fine": 1})
@@ -81,7 +88,10 @@ def test_a_file_that_a_step_opened_is_left_as_setup_had_it(trial):
     assert second.roots == {"log": None}
 
 
+@pytest.mark.slow
 def test_a_keras_model_that_no_restore_could_make_is_refused_at_the_save(trial):
+    import keras
+
     run = trial(lambda: {"model": keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])})
     run.roots["model"] = keras.Sequential([*run["model"].layers, keras.layers.Dense(1)])
     with pytest.raises(UnsavableState, match="model was made .* from setup's layers. Do that in setup"):

@@ -1,1 +1,1 @@
-"""Live objects to a graph of values and arrays, and back."""
+"""Saves live objects as a graph of values and arrays, and restores them from it."""

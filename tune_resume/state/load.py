@@ -1,4 +1,4 @@
-"""Fill objects from a checkpoint, without Ray."""
+"""Load objects from a checkpoint, without Ray."""
 
 import os
 from typing import Any
@@ -6,35 +6,61 @@ from typing import Any
 from tune_resume.checkpoint.history import checkpoints
 from tune_resume.checkpoint.verify import open_verified
 from tune_resume.errors import CheckpointDamaged, StateMismatch
-from tune_resume.state.kinds import can_be_filled
+from tune_resume.state.registry import can_restore_in_place
 from tune_resume.state.tracker import LiveState
 from tune_resume.storage.path import StoragePath
 
 
 def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects: Any) -> None:
-    """Fill each object in place from the saved attribute of its name, as in `load(path, model=model)`.
+    """Load saved attributes into existing objects, in place. Needs no Ray cluster.
 
-    Tensors stay on the devices where they are. Without `allow_pickle`, nothing that the checkpoint
-    names is imported or called, so it may come from someone else.
+    The objects keep their devices, dtypes, `training` flags and hooks. The global random generators
+    are not changed.
+
+    Args:
+        path: One checkpoint: a folder, a URI, or a Ray `Checkpoint`.
+        allow_pickle: Allow unpickling, and importing the classes that the checkpoint names. Without it
+            no code from the checkpoint runs, so the checkpoint may come from someone else.
+        **objects: The objects to load into, each under the name of the attribute that was saved. A dotted
+            name reaches inside an attribute, as in `**{"agent.model": model}`.
+
+    Raises:
+        ValueError: No object was given.
+        CheckpointDamaged: `path` is not a checkpoint, or its files are not the ones that were saved.
+        StateMismatch: An object does not fit the saved one, cannot be changed in place, or needs
+            `allow_pickle`.
+        UnsupportedVersion: A newer release wrote the checkpoint.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> tune_resume.load(results.get_best_result().checkpoint, model=model)
     """
     if not objects:
         raise ValueError("load() was given nothing to fill. Name the objects, as in load(path, model=model).")
-    place = StoragePath(path.filesystem, path.path) if hasattr(path, "filesystem") else StoragePath.at(path)  # type: ignore[union-attr]
-    state, roots = LiveState(), dict(objects)
-    if fixed := [name for name, obj in objects.items() if not can_be_filled(obj)]:
+    folder = _storage_path(path)
+    immutable = [name for name, obj in objects.items() if not can_restore_in_place(obj)]
+    if immutable:
         raise StateMismatch(
-            f"load() cannot change {', '.join(fixed)} in place, so your variable would keep its value. "
+            f"load() cannot change {', '.join(immutable)} in place, so your variable would keep its value. "
             "Pass objects such as models, arrays, lists and dicts."
         )
+    roots = dict(objects)
     try:
-        with open_verified(place) as verified:
-            state.restore(roots, verified, only=tuple(objects), allow_pickle=allow_pickle)
+        with open_verified(folder) as verified:
+            LiveState().restore(roots, verified, only=tuple(objects), allow_pickle=allow_pickle)
     except CheckpointDamaged as error:
-        inside = checkpoints(place) if place.exists() and not place.info().is_file else []
+        inside = checkpoints(folder) if folder.exists() and not folder.info().is_file else []
         advice = f"Pass one checkpoint, such as {inside[0]}." if inside else "Load another checkpoint."
-        raise CheckpointDamaged(f"{place.parent}/{error}. Nothing was loaded. {advice}") from None
-    if stale := [name for name, obj in objects.items() if roots.get(name) is not obj]:
+        raise CheckpointDamaged(f"{folder.parent}/{error}. Nothing was loaded. {advice}") from None
+    replaced = [name for name, obj in objects.items() if roots.get(name) is not obj]
+    if replaced:
         raise StateMismatch(
-            f"{', '.join(stale)} in {place} is another kind of object than the one given. "
-            f"`python -m tune_resume inspect {place}` shows what it holds."
+            f"{', '.join(replaced)} in {folder} is another kind of object than the one given. "
+            f"`tune-resume inspect {folder}` shows what it holds."
         )
+
+
+def _storage_path(path: Any) -> StoragePath:
+    if hasattr(path, "filesystem"):  # a Ray Checkpoint
+        return StoragePath(path.filesystem, path.path)
+    return StoragePath.at(path)

@@ -1,4 +1,4 @@
-"""What the state needs from whoever can reach a trial's actors."""
+"""How a trial's Ray actors are reached. It is a protocol, so that this package does not import Ray."""
 
 from typing import Any, Protocol
 

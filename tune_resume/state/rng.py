@@ -12,12 +12,12 @@ from tune_resume.state import gradients
 
 
 def seed_everything(seed: int) -> None:
-    """Imports no framework. torch is seeded when it is first imported, as in the middle of `setup`."""
+    """Imports no framework. If torch is imported later, such as inside `setup`, it is seeded then."""
     seed %= 2**32
     if tensorflow := sys.modules.get("tensorflow"):
         tensorflow.random.set_seed(seed)
     if "keras" in sys.modules:
-        _keras_globals().set_global_attribute(_KERAS_GENERATOR, None)  # remade from Python's generator
+        _keras_globals().set_global_attribute(_KERAS_GENERATOR, None)  # Keras reseeds it from Python's
     random.seed(seed)
     np.random.seed(seed)
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SeedTorchOnImport)]
@@ -28,28 +28,32 @@ def seed_everything(seed: int) -> None:
 
 
 class _SeedTorchOnImport:
+    """An import hook: it lets the usual finders locate torch, and seeds torch once that has loaded."""
+
     def __init__(self, seed: int) -> None:
         self._seed, self._searching = seed, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "torch" or self._searching:
             return None
-        self._searching = True
+        self._searching = True  # `find_spec` below asks this hook again
         try:
             spec: Any = find_spec(name)
         finally:
             self._searching = False
         if spec:
-            run = spec.loader.exec_module
+            load_module = spec.loader.exec_module
 
-            def run_and_seed(torch: Any) -> None:
-                before = random.getstate()  # so that it does not matter whether torch was imported already
-                run(torch)
+            def load_and_seed(torch: Any) -> None:
+                # Importing torch draws from Python's generator. Undo that, so that the numbers do not
+                # depend on whether torch was imported already.
+                before = random.getstate()
+                load_module(torch)
                 random.setstate(before)
                 torch.manual_seed(self._seed)
-                gradients.watch()
+                gradients.install_optimizer_hook()
 
-            spec.loader.exec_module = run_and_seed
+            spec.loader.exec_module = load_and_seed
         return spec
 
 
@@ -76,8 +80,11 @@ def get_rng_state() -> dict[str, Any]:
 
 
 def end_step() -> None:
-    """cuDNN's RNN dropout has a hidden generator, which is seeded anew whenever CUDA's is set. A save or a
-    restore does that, so every step does, or the numbers would depend on when the saves fall."""
+    """Reseed the hidden generator of cuDNN's RNN dropout. Call this after every step.
+
+    Setting CUDA's state reseeds it, and a save or a restore does that. Unless every step does too, the
+    numbers depend on which steps were saved.
+    """
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
 
@@ -96,7 +103,7 @@ def set_rng_state(state: dict[str, Any]) -> None:
 
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.init()  # or the seeding that torch has put off would come after this
+            torch.cuda.init()  # or torch's deferred seeding would later overwrite this state
             torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))

@@ -1,10 +1,8 @@
-"""The state of one trial: what `setup` built, what to save, and how to put it back."""
-
-from __future__ import annotations
+"""The state of one trial: remember what `setup` built, save it, and restore it."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,25 +11,45 @@ from tune_resume.checkpoint.manifest import FileEntry
 from tune_resume.checkpoint.verify import Verified
 from tune_resume.errors import StateMismatch, UnsavableState
 from tune_resume.state import gradients
-from tune_resume.state.arrays import bytes_of, entry_alone
-from tune_resume.state.build import Builder
-from tune_resume.state.capture import SMALLEST_SHARED, Baseline, Capture
+from tune_resume.state.arrays.safetensors import fingerprint
 from tune_resume.state.format.document import StateFiles
-from tune_resume.state.plan import Plan
-from tune_resume.state.reader import Reader
+from tune_resume.state.paths import as_names, relative_to
+from tune_resume.state.registry import handler_for_node, library_of
 from tune_resume.state.remote import Remote
-from tune_resume.state.request import Request, as_names, inside
+from tune_resume.state.restore.build import Builder
+from tune_resume.state.restore.load_policy import LoadPolicy
+from tune_resume.state.restore.plan import Plan
+from tune_resume.state.restore.policy import Policy
+from tune_resume.state.restore.reader import Reader
+from tune_resume.state.restore.request import Request
+from tune_resume.state.restore.resume_policy import ResumePolicy
 from tune_resume.state.rng import get_rng_state, set_rng_state
-from tune_resume.state.staging import Staging
-from tune_resume.state.walk import Walk
+from tune_resume.state.save.baseline import Baseline
+from tune_resume.state.save.capture import MIN_SHARED_BYTES, Capture
+from tune_resume.state.save.staging import Staging
+from tune_resume.state.save.walk import Walk
+from tune_resume.storage.json_data import to_json
 from tune_resume.storage.layout import PACKAGE_DIR
-from tune_resume.storage.records import to_json
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class PreparedRestore:
+    plan: Plan
+    files: StateFiles
+    actors: list[int]  # the nodes of the actors that have prepared their own restore
+
+
 class LiveState:
-    """`roots` maps attribute names to objects. Unless `strict`, what cannot be saved is only a warning."""
+    """Saves and restores `roots`, a dict of the trial's top-level attributes by name.
+
+    Args:
+        not_saved: The paths to leave out.
+        strict: Whether an object that cannot be saved is an error. If not, it is a warning.
+        remote: Reaches the Ray actors that the trial created.
+        owner: The object that has these attributes. References to it are not followed.
+    """
 
     def __init__(
         self,
@@ -44,58 +62,79 @@ class LiveState:
         self._remote, self._owner = remote, owner
         self._baseline = Baseline(self._walk({}, {}, None))
         self._roots: dict[str, Any] = {}
-        self._rebuilt: dict[str, np.ndarray] = {}
+        self._rebuilt: dict[str, np.ndarray] = {}  # array bytes for damaged files, by file hash
         self._staging = Staging()
         self._warned: set[str] = set()
 
     def note_setup(self, roots: dict[str, Any]) -> None:
-        gradients.watch()
+        """Call this right after the user's `setup`, to remember what it built."""
+        gradients.install_optimizer_hook()
         self._roots = dict(roots)
-        self._baseline = Baseline(walk := self._walk(self._roots, {}, None))
+        walk = self._walk(self._roots, {}, None)
+        self._baseline = Baseline(walk)
         for _, handle, path in _actors(walk):
-            self._call(handle, path, "note_setup", inside(path, self._not_saved))
+            self._call_actor(handle, path, "note_setup", relative_to(path, self._not_saved))
+
+    # Saving
 
     def refusals(self, roots: dict[str, Any]) -> dict[str, str]:
+        """The reason for each object that cannot be saved, by path."""
         walk = self._walk(roots, {}, self._baseline.walk)
         for _, handle, path in _actors(walk):
-            walk.refusals |= {
-                f"{path}.{name}": why for name, why in self._call(handle, path, "refusals").items()
-            }
+            walk.refusals |= _prefixed(path, self._call_actor(handle, path, "refusals"))
         return walk.refusals
 
+    def refuse(self, refusals: dict[str, str]) -> None:
+        """Raise `UnsavableState` for these or, if not strict, warn once about each."""
+        messages = {
+            path: f"{path} {reason}, or list {path!r} in not_saved."
+            for path, reason in refusals.items()
+            if path not in self._not_saved
+        }
+        if self._strict and messages:
+            raise UnsavableState("\n".join(messages.values()))
+        for path in messages.keys() - self._warned:
+            logger.warning(
+                "Not saved automatically, so your save_checkpoint must save it: %s", messages[path]
+            )
+        self._warned.update(messages)
+
     def check(self, roots: dict[str, Any]) -> None:
+        """Refuse what a save would refuse, without saving."""
         self.refuse(self.refusals(roots))
 
     def capture(self, roots: dict[str, Any], detached: bool = False) -> Capture:
-        """Unless `detached`, the arrays are the live ones, so write them before training goes on."""
-        capture, refusals = self.capture_what_can_be(roots)
+        """Unless `detached`, the capture holds the live arrays, so write it before training continues."""
+        capture, refusals = self.capture_with_refusals(roots)
         self.refuse(refusals)
         if detached:
-            self._staging.detach(capture.arrays)
+            self._staging.replace_with_copies(capture.arrays)
         return capture
 
-    def capture_what_can_be(self, roots: dict[str, Any]) -> tuple[Capture, dict[str, str]]:
-        generators, self._roots = get_rng_state(), dict(roots)
-        walk = self._walk(roots, generators, self._baseline.walk)
-        self._baseline.release_unreached(walk)
-        capture = Capture(walk, self._baseline, generators)
+    def capture_with_refusals(self, roots: dict[str, Any]) -> tuple[Capture, dict[str, str]]:
+        rng_state = get_rng_state()
+        self._roots = dict(roots)
+        walk = self._walk(roots, rng_state, self._baseline.walk)
+        self._baseline.release_unreachable(walk)
+        capture = Capture(walk, self._baseline, rng_state)
         for number, handle, path in _actors(walk):
-            files, pickled, refusals = self._call(handle, path, "capture")
+            files, pickled, refusals = self._call_actor(handle, path, "capture")
             capture.add_actor(number, files, pickled)
-            walk.refusals |= {f"{path}.{name}": why for name, why in refusals.items()}
+            walk.refusals |= _prefixed(path, refusals)
         return capture, walk.refusals
 
+    # Restoring
+
     def can_do_without(self, name: str, entry: FileEntry) -> bool:
-        """Whether a live array has the very bytes that a damaged file should have."""
-        if entry.from_setup:
-            for arrays in self._walk(self._roots, {}, self._baseline.walk).arrays.values():
-                for array in arrays:
-                    if (
-                        0 < entry.size - array.nbytes < SMALLEST_SHARED
-                        and entry_alone(array).hash == entry.hash
-                    ):
-                        self._rebuilt[entry.hash] = bytes_of(array).copy()
-                        return True
+        """Whether a live array has exactly the bytes of a damaged file. If so, `restore` will use them."""
+        if not entry.from_setup:
+            return False
+        for arrays in self._walk(self._roots, {}, self._baseline.walk).arrays.values():
+            for array in arrays:
+                library, header_size = library_of(array), entry.size - array.nbytes
+                if 0 < header_size < MIN_SHARED_BYTES and fingerprint(array, library).hash == entry.hash:
+                    self._rebuilt[entry.hash] = library.to_bytes(array).copy()
+                    return True
         return False
 
     def restore(
@@ -110,95 +149,106 @@ class LiveState:
         then: Callable[[], None] | None = None,
         context: str = "",
     ) -> list[str]:
-        """Restore in place, and return notes for the log. `then` runs before the generators are set."""
-        listed, found, self._rebuilt = verified.manifest.files, self._rebuilt, {}
-        rebuilt = {
-            name.removeprefix(f"{PACKAGE_DIR}/"): found[listed[name].hash] for name in verified.rebuilt
-        }
-        filling, names = only is not None, None if only is None else as_names(only)
-        adapting = config is not None and (filling or to_json(config) != verified.manifest.config)
-        request = Request(filling, adapting, allow_pickle, names, as_names(allow_missing), ())
-        plan, carry_out = self.prepare(roots, StateFiles.of(verified), request, rebuilt)
-        if plan.problems:
-            raise StateMismatch(_mismatch(verified, plan.problems, context, filling))
-        generators = carry_out(roots)
+        """Restore `roots` in place, and return warnings for the log.
+
+        Args:
+            config: The trial's config, to compare with the checkpoint's.
+            only: Load just these paths, as `load` does. Without it, the whole trial resumes.
+            then: Runs after the objects are restored and before the global random generators are.
+            context: Added to the message of a `StateMismatch`.
+        """
+        rebuilt = self._take_rebuilt_files(verified)
+        policy: type[Policy]
+        if only is None:
+            policy = ResumePolicy
+            config_changed = config is not None and to_json(config) != verified.manifest.config
+        else:
+            policy, only = LoadPolicy, as_names(only)
+            config_changed = config is not None  # a new trial's settings always come from its own config
+        request = Request(config_changed, allow_pickle, only, as_names(allow_missing))
+
+        prepared = self.prepare(roots, StateFiles.of(verified), policy, request)
+        if prepared.plan.problems:
+            raise StateMismatch(_mismatch_message(verified, prepared.plan, context))
+        rng_state = self.apply(prepared, roots, rebuilt)
         if then:
             then()
-        if generators:
-            set_rng_state(generators)
-        return [
-            f"{verified.source.name}/{PACKAGE_DIR}/{name} is damaged; setup rebuilt it." for name in rebuilt
-        ] + plan.notes
+        if rng_state:
+            set_rng_state(rng_state)
+        folder = f"{verified.source.name}/{PACKAGE_DIR}"
+        return [f"{folder}/{name} is damaged; setup rebuilt it." for name in rebuilt] + prepared.plan.warnings
 
     def prepare(
-        self, roots: dict[str, Any], files: StateFiles, request: Request, rebuilt: dict[str, np.ndarray]
-    ) -> tuple[Plan, Callable[[dict[str, Any]], Any]]:
-        """Touches nothing, except to build a Keras model that is not built yet.
+        self, roots: dict[str, Any], files: StateFiles, policy: type[Policy], request: Request
+    ) -> PreparedRestore:
+        """Changes no object, except that it builds a Keras model that is not built yet."""
+        current = policy.select_objects(
+            files, roots, self._baseline.walk, lambda: self._walk(dict(roots), {}, None)
+        )
+        plan = Plan(policy(files, current.nodes, replace(request, not_saved=self._not_saved)), current)
+        actors = []
+        for number in plan.order:
+            is_live_actor = handler_for_node(plan.nodes[number]).is_actor and number in plan.live
+            if is_live_actor and self._prepare_actor(plan, number, files.of_actor(number)):
+                actors.append(number)
+        return PreparedRestore(plan, files, actors)
 
-        The function carries the plan out, and returns the saved state of the global generators.
-        """
-        now = self._walk(dict(roots), {}, None) if request.filling else self._baseline.walk
-        for name in roots if request.filling else ():
-            files.lift(name)
-        plan = Plan(files, now, replace(request, not_saved=self._not_saved))
-        held = [n for n in plan.order if files.nodes[n]["kind"] == "actor" and n in plan.live]
-        actors = [n for n in held if self._prepare_actor(plan, n, files.of_actor(n))]
+    def apply(self, prepared: PreparedRestore, roots: dict[str, Any], rebuilt: dict[str, np.ndarray]) -> Any:
+        """Returns the saved state of the global random generators, for the caller to set last."""
+        plan = prepared.plan
+        self._baseline.forget_changes()
+        for number in prepared.actors:
+            self._call_actor(plan.live[number], plan.nodes[number]["path"], "apply")
+        return Builder(plan, Reader(prepared.files, rebuilt), self._owner).build(roots)
 
-        def carry_out(roots: dict[str, Any]) -> Any:
-            self._baseline.changed.clear()
-            for number in actors:
-                self._call(plan.live[number], files.nodes[number]["path"], "carry_out")
-            return Builder(plan, Reader(files, rebuilt), self._owner).build(roots)
-
-        return plan, carry_out
+    def _take_rebuilt_files(self, verified: Verified) -> dict[str, np.ndarray]:
+        by_hash, self._rebuilt = self._rebuilt, {}
+        entries = verified.manifest.files
+        return {
+            name.removeprefix(f"{PACKAGE_DIR}/"): by_hash[entries[name].hash] for name in verified.rebuilt
+        }
 
     def _prepare_actor(self, plan: Plan, number: int, files: StateFiles) -> bool:
-        path = plan.nodes[number]["path"]
+        """False if the actor does not match and `allow_missing` leaves it as it is."""
+        path, policy = plan.nodes[number]["path"], plan.policy
         data = {name: np.frombuffer(files.read(name), np.uint8) for name in files.names}
-        problems, notes = self._call(plan.live[number], path, "prepare", data, plan.request.for_actor(path))
-        if problems and plan.pairing.allows(path):
+        problems, warnings = self._call_actor(
+            plan.live[number], path, "prepare", data, type(policy), policy.request.for_actor(path)
+        )
+        if problems and policy.pairing.accept_if_allowed(path):
             return False
+        # A problem reads "<category>: <path> ...", with a path relative to the actor.
         plan.problems += [problem.replace(": ", f": {path}.", 1) for problem in problems]
-        plan.notes += [f"In {path}: {note}" for note in notes]
+        plan.warnings += [f"In {path}: {warning}" for warning in warnings]
         return True
 
-    def _walk(self, roots: dict[str, Any], generators: dict[str, Any], setup: Walk | None) -> Walk:
-        return Walk(roots, generators, setup, self._not_saved, self._remote, self._owner)
+    def _walk(self, roots: dict[str, Any], rng_state: dict[str, Any], setup: Walk | None) -> Walk:
+        return Walk(roots, rng_state, setup, self._not_saved, self._remote, self._owner)
 
-    def _call(self, handle: Any, path: str, method: str, *arguments: Any) -> Any:
+    def _call_actor(self, handle: Any, path: str, method: str, *arguments: Any) -> Any:
         assert self._remote
         return self._remote.call(handle, path, method, *arguments)
 
-    def refuse(self, refusals: dict[str, str]) -> None:
-        lines = {
-            path: f"{path} {why}, or list {path!r} in not_saved."
-            for path, why in refusals.items()
-            if path not in self._not_saved
-        }
-        if self._strict and lines:
-            raise UnsavableState("\n".join(lines.values()))
-        for path in lines.keys() - self._warned:
-            logger.warning("Not saved automatically, so your save_checkpoint must see to it: %s", lines[path])
-        self._warned.update(lines)
-
 
 def _actors(walk: Walk) -> list[tuple[int, Any, str]]:
+    """The node number, handle and path of each."""
     return [
-        (n, walk.objects[n], node["path"]) for n, node in enumerate(walk.nodes) if node["kind"] == "actor"
+        (number, walk.objects[number], node["path"])
+        for number, node in enumerate(walk.nodes)
+        if handler_for_node(node).is_actor
     ]
 
 
-def _mismatch(verified: Verified, problems: list[str], context: str, filling: bool) -> str:
-    if not filling:
-        advice = (
-            "Resume with the code and config that saved it; or name the parts to do without in "
-            "allow_missing; or start a new trial with initialize_from(path, only=...)."
-        )
-    else:
-        advice = "Build the objects as the run that saved it did, or name fewer of them."
-    listing = "".join(f"  {problem}\n" for problem in sorted(set(problems)))
-    return (
-        f"{verified.source} is intact, but does not fit what the code builds now. Nothing was loaded.\n"
-        f"{listing}{context + chr(10) if context else ''}{advice} "
-        f"`python -m tune_resume inspect {verified.source}` shows what it holds."
+def _prefixed(actor_path: str, refusals: dict[str, str]) -> dict[str, str]:
+    return {f"{actor_path}.{path}": reason for path, reason in refusals.items()}
+
+
+def _mismatch_message(verified: Verified, plan: Plan, context: str) -> str:
+    lines = [f"{verified.source} is intact, but does not fit what the code builds now. Nothing was loaded."]
+    lines += [f"  {problem}" for problem in sorted(set(plan.problems))]
+    if context:
+        lines.append(context)
+    lines.append(
+        f"{plan.policy.mismatch_advice} `tune-resume inspect {verified.source}` shows what it holds."
     )
+    return "\n".join(lines)

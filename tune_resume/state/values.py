@@ -1,7 +1,8 @@
-"""Immutable values, which are written in place in the JSON."""
+"""Plain values: small immutable ones, which are written straight into the JSON and get no node."""
 
 import ast
 import math
+import re
 import sys
 from pathlib import Path, PurePath
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 import numpy as np
 
 NOT_PLAIN: Any = object()
-LONGEST_TUPLE = 32
-LONGEST_BYTES = 256
-LONGEST_TEXT = 4096
+MAX_TUPLE_LENGTH = 32
+MAX_BYTES_LENGTH = 256
+MAX_STRING_LENGTH = 4096
+MAX_TUPLE_DEPTH = 4
+NUMERIC_DTYPE_KINDS = "biufc"  # NumPy's codes for bool, int, unsigned int, float and complex
+
+_PATH_OR_DEVICE = re.compile(r"(/|[A-Za-z]:[\\/]|\w+://).*|(cpu|cuda|mps|xpu)(:\d+)?", re.DOTALL)
 
 
 def dtype_to_text(dtype: np.dtype) -> str:
-    return (
-        dtype.name
-        if dtype.isbuiltin == 1 and dtype.kind in "biufc"
-        else repr(np.lib.format.dtype_to_descr(dtype))
-    )
+    if dtype.isbuiltin == 1 and dtype.kind in NUMERIC_DTYPE_KINDS:
+        return dtype.name
+    return repr(np.lib.format.dtype_to_descr(dtype))
 
 
 def dtype_from_text(text: str) -> np.dtype:
@@ -31,7 +34,8 @@ def dtype_from_text(text: str) -> np.dtype:
 
 def is_raw(dtype: np.dtype) -> bool:
     """Whether the bytes and the name of the type say everything about a value."""
-    return not dtype.hasobject and dtype.isbuiltin != 2 and dtype.itemsize > 0
+    is_user_defined = dtype.isbuiltin == 2
+    return not dtype.hasobject and not is_user_defined and dtype.itemsize > 0
 
 
 def torch_dtype(name: str) -> Any:
@@ -46,16 +50,16 @@ def torch_dtype(name: str) -> Any:
 def encode(value: Any, depth: int = 0) -> Any:
     """The JSON form, or `NOT_PLAIN`."""
     cls = type(value)
-    if value is None or cls is bool or (cls is str and len(value) <= LONGEST_TEXT):
+    if value is None or cls is bool or (cls is str and len(value) <= MAX_STRING_LENGTH):
         return value
     if cls is int:
         return value if value.bit_length() < 64 else {"int": hex(value)}
     if cls is float:
         return value if math.isfinite(value) else {"float": repr(value)}
-    if cls is tuple and len(value) <= LONGEST_TUPLE and depth < 4:
+    if cls is tuple and len(value) <= MAX_TUPLE_LENGTH and depth < MAX_TUPLE_DEPTH:
         items = [encode(item, depth + 1) for item in value]
         return NOT_PLAIN if any(item is NOT_PLAIN for item in items) else {"tuple": items}
-    if cls is bytes and len(value) <= LONGEST_BYTES:
+    if cls is bytes and len(value) <= MAX_BYTES_LENGTH:
         return {"bytes": value.hex()}
     if cls is complex:
         return {"complex": repr(value)}
@@ -81,6 +85,13 @@ def decode(stored: Any) -> Any:
         return stored
     ((tag, body),) = stored.items()
     return _DECODERS[tag](body)
+
+
+def is_path_or_device(stored: Any) -> bool:
+    """Whether an encoded value describes the machine, so that another process may need another one."""
+    if type(stored) is dict:
+        return "path" in stored or "torch_device" in stored
+    return type(stored) is str and bool(_PATH_OR_DEVICE.fullmatch(stored))
 
 
 def _torch() -> Any:

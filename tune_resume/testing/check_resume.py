@@ -16,7 +16,7 @@ import ray
 from ray.tune.result import AUTO_RESULT_KEYS, DEBUG_METRICS
 
 from tune_resume.errors import ResumeDiffers
-from tune_resume.state.request import as_names, is_under
+from tune_resume.state.paths import as_names, is_under
 from tune_resume.state.rng import get_rng_state, set_rng_state
 from tune_resume.storage.json_data import to_json
 from tune_resume.storage.path import StoragePath

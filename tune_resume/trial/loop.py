@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from tune_resume.checkpoint.manifest import ASKED, AUTOMATIC
 from tune_resume.errors import CannotResume, UnsavableState
-from tune_resume.state.kinds import can_be_filled
+from tune_resume.state.registry import can_restore_in_place
 from tune_resume.state.remote import Remote
 from tune_resume.state.rng import end_step, seed_everything
 from tune_resume.storage.layout import POOL
@@ -100,7 +100,7 @@ class BaseLoop:
             "later in loop.state."
         )
         for name, value in objects.items():
-            if not can_be_filled(value):
+            if not can_restore_in_place(value):
                 raise UnsavableState(
                     f"{name}={value!r:.60} is a plain value, which cannot be restored in place. "
                     f"Keep it in loop.state[{name!r}] instead."

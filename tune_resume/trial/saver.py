@@ -9,7 +9,7 @@ from tune_resume.checkpoint.manifest import Manifest
 from tune_resume.checkpoint.writer import CheckpointWriter
 from tune_resume.errors import SaveFailed, TuneResumeError
 from tune_resume.log import logger
-from tune_resume.state.capture import Capture
+from tune_resume.state.save.capture import Capture
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial.source import StateSource, TrialInfo
 

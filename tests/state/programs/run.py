@@ -11,6 +11,16 @@ from tune_resume import ResumableTrainable
 MODULES = ("with_python", "with_torch", "with_keras")
 
 
+def programs_in(module):
+    """Every trainable that the module defines, except the one that the others derive from."""
+    return [
+        cls
+        for name, cls in vars(importlib.import_module(module)).items()
+        if isinstance(cls, type) and issubclass(cls, ResumableTrainable)
+        if cls.__module__ == module and name != "Base"
+    ]
+
+
 def run(cls, folder, resuming):
     trainable = cls({})
     if resuming:
@@ -27,11 +37,7 @@ def run(cls, folder, resuming):
 if __name__ == "__main__":
     top, mode, *chosen = sys.argv[1:]
     programs = [
-        cls
-        for module in MODULES
-        for name, cls in vars(importlib.import_module(module)).items()
-        if isinstance(cls, type) and issubclass(cls, ResumableTrainable) and cls.__doc__
-        if cls.__module__ == module and (name in chosen or not chosen)
+        cls for module in MODULES for cls in programs_in(module) if cls.__name__ in chosen or not chosen
     ]
     outcomes = {}
     # In another order, so that nothing can rest on what the process did before.

@@ -9,29 +9,38 @@ from typing import Any
 
 from tune_resume.checkpoint.verify import Verified
 from tune_resume.errors import CheckpointDamaged, UnsupportedVersion
+from tune_resume.state.format import kinds
 from tune_resume.storage.layout import PACKAGE_DIR
 
 FORMAT = 1
 DOCUMENT = "state.json"
-SHARED_KEY = "array"  # in a file of one array, so that its bytes do not depend on the attribute's name
-ROOTS, GENERATORS = 0, 1  # the first two nodes
+SINGLE_ARRAY_KEY = "array"  # the key in a file of one array, whose bytes must not depend on its path
+ROOTS = 0  # the node that holds the top-level attributes
+RNG_STATE = 1  # the node that holds the state of the global random generators
+KEY_SUFFIX = ":key"  # ends the label of a dict's key, unless the key is a string
+MAX_PATH_LENGTH = 400  # keeps the total size of the paths along a long chain of objects linear
 
-Node = dict[str, Any]
+Node = dict[str, Any]  # one saved object; docs/state.md lists the fields
+Column = dict[str, Any]  # one column of a long container
 
 
-def target(value: Any) -> int | None:
+def to_compact_json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()
+
+
+def node_ref(value: Any) -> int | None:
     """The number of the node that a stored value refers to. None for a plain value."""
     return int(value[0]) if type(value) is list else None
 
 
-def row_of(value: Any) -> int | None:
+def row_ref(value: Any) -> int | None:
     """The number of the long container's item that a stored value refers to, if it does."""
     return value.get("row") if type(value) is dict else None
 
 
 def join(path: str, label: str) -> str:
-    # The limit keeps the paths along a long chain of objects linear in size.
-    return (path + label).lstrip(".") if len(path) < 400 else path
+    """The path of a part, from its parent's path and its label."""
+    return (path + label).lstrip(".") if len(path) < MAX_PATH_LENGTH else path
 
 
 def actor_folder(number: int) -> str:
@@ -44,10 +53,12 @@ def describe(node: Node) -> str:
         return f"{node.get('dtype', name)} {'unbuilt' if node['shape'] is None else node['shape']}"
     if "length" in node:
         return f"{name} of {node['length']:,}"
-    return f"pickled {name}" if node["kind"] == "pickle" else str(node.get("name", name))
+    return f"pickled {name}" if node["kind"] == kinds.PICKLE else str(node.get("name", name))
 
 
 class StateFiles:
+    """The parsed state.json, and access to the arrays. `names` lists the files that may be opened."""
+
     def __init__(self, open_file: Callable[[str], BufferedIOBase], names: frozenset[str]) -> None:
         self._open, self.names = open_file, names
         document = json.loads(self.read(DOCUMENT))
@@ -69,17 +80,20 @@ class StateFiles:
         )
         return cls(lambda name: (verified.folder / PACKAGE_DIR / name).open("rb"), names)
 
-    def lift(self, path: str) -> None:
-        """Let a nested value, such as "agent.model", be asked for as if it were an attribute."""
+    def expose_path(self, path: str) -> None:
+        """Add a nested value, such as "agent.model", to the top-level attributes under that name."""
         value, rest = [ROOTS], f".{path}"
-        while rest and (number := target(value)) is not None:
-            parts = self.nodes[number]["parts"]
-            labels = [label for label in parts if rest.startswith(label) and rest[len(label) :][:1] in ".["]
+        while rest:
+            number = node_ref(value)
+            parts = {} if number is None else self.nodes[number]["parts"]
+            labels = [
+                label for label in parts if rest == label or rest.startswith((f"{label}.", f"{label}["))
+            ]
             if not labels:
                 return
-            value, rest = parts[label := max(labels, key=len)], rest[len(label) :]
-        if not rest:
-            self.nodes[ROOTS]["parts"][f".{path}"] = value
+            label = max(labels, key=len)  # a dict's key may itself contain a dot
+            value, rest = parts[label], rest.removeprefix(label)
+        self.nodes[ROOTS]["parts"][f".{path}"] = value
 
     def of_actor(self, number: int) -> StateFiles:
         folder = actor_folder(number)
@@ -96,6 +110,7 @@ class StateFiles:
             return file.read()
 
     def _header(self, name: str) -> tuple[int, dict[str, Any]]:
+        """Where the data starts in a safetensors file, and the file's header."""
         if name not in self._headers:
             with self.open(name) as file:
                 length = int.from_bytes(file.read(8), "little")
@@ -107,7 +122,7 @@ class StateFiles:
 
     def entry(self, array: str) -> dict[str, Any]:
         header = self._header(self.file_of[array])[1]
-        return dict(header[array if array in header else SHARED_KEY])
+        return dict(header[array if array in header else SINGLE_ARRAY_KEY])
 
     def span(self, array: str) -> tuple[int, int]:
         """Where an array's bytes start in its file, and how many they are."""

@@ -11,16 +11,28 @@ import xxhash
 
 from tune_resume.checkpoint.verify import BLOCK, open_verified
 from tune_resume.errors import CheckpointDamaged
-from tune_resume.state.format.document import DOCUMENT, Node, StateFiles, describe, join, target
+from tune_resume.state.format import kinds
+from tune_resume.state.format.document import (
+    DOCUMENT,
+    KEY_SUFFIX,
+    RNG_STATE,
+    Node,
+    StateFiles,
+    describe,
+    join,
+    node_ref,
+)
 from tune_resume.storage.path import StoragePath
 
-_LEFT_OUT = ("left_out", "lock", "logger", "owner")
+MAX_DESCRIPTION_LENGTH = 72
+_FLOAT_DTYPES = {"F16": "float16", "F32": "float32", "F64": "float64"}
 _NUMERIC = {
     "bool",
     "float16",
     "float32",
     "float64",
-    *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+    *(f"int{bits}" for bits in (8, 16, 32, 64)),
+    *(f"uint{bits}" for bits in (8, 16, 32, 64)),
 }
 
 
@@ -31,7 +43,7 @@ class Item:
     digest: str  # equal if and only if the values are
 
 
-Entry = tuple[str, Item, Callable[[], list[Any]]]
+Entry = tuple[str, Item, Callable[[], list[Any]]]  # a path, its item, and a function that reads its values
 
 
 def list_contents(checkpoint: StoragePath) -> dict[str, Item]:
@@ -46,7 +58,7 @@ def list_contents(checkpoint: StoragePath) -> dict[str, Item]:
 
 
 def read_values(checkpoint: StoragePath, paths: set[str]) -> dict[str, list[Any]]:
-    """What is behind some of the items, for a comparison that is looser than their digests'."""
+    """The numbers and arrays at these paths, for a comparison with a tolerance."""
     with open_verified(checkpoint) as verified:
         return {path: read() for path, _, read in _entries(StateFiles.of(verified), "") if path in paths}
 
@@ -55,28 +67,30 @@ def _entries(files: StateFiles, prefix: str) -> Iterator[Entry]:
     nodes, paths = files.nodes, _paths(files.nodes)
     for number, node in enumerate(nodes):
         path, parts, kind = prefix + paths[number], node["parts"], node["kind"]
-        plain = {label: value for label, value in parts.items() if target(value) is None}
-        if kind == "actor":
+        plain = {label: value for label, value in parts.items() if node_ref(value) is None}
+        if kind == kinds.ACTOR:
             yield from _entries(files.of_actor(number), f"{path}.")
-        elif kind in _LEFT_OUT:
+        elif kind in kinds.NOT_SAVED:
             yield path, Item(f"{describe(node)}, not saved", 0, _digest(kind)), list
         elif "data" in node or "view" in node or "columns" in node:
             yield path, _array_item(files, node, paths, plain), partial(_arrays, files, node)
             parts = {label: value for label, value in parts.items() if label not in plain}
-        elif kind in ("list", "set", "deque") and len(plain) == len(parts):
+        elif kind in kinds.SHOWN_ON_ONE_LINE and len(plain) == len(parts):
             shown = ", ".join(_show(value) for label, value in plain.items() if label[0] == "[")
-            same = sorted(map(repr, plain.values())) if kind == "set" else plain
-            item = Item(_shorten(f"{describe(node)} [{shown}]"), 0, _digest(kind, same))
+            compared = sorted(map(repr, plain.values())) if kind == kinds.SET else plain
+            item = Item(_shorten(f"{describe(node)} [{shown}]"), 0, _digest(kind, compared))
             yield path, item, partial(_numbers, *plain.values())
             continue
-        elif number > 1 and (not parts or kind in ("module", "optimizer", "object", "keras")):
+        elif number > RNG_STATE and (not parts or kind in kinds.SHOWN_WITH_CLASS):
             yield path, Item(describe(node), 0, _digest(describe(node))), list
         for label, value in parts.items():
-            slot, inner = prefix + _slot(nodes, paths, number, label), target(value)
-            if inner is None and not label.endswith(":key"):
-                yield slot, Item(_shorten(_show(value)), 0, _digest(value)), partial(_numbers, value)
-            elif inner is not None and slot != prefix + paths[inner] and not label.endswith(":key"):
-                yield slot, Item(f"the same as {prefix}{paths[inner]}", 0, _digest(paths[inner])), list
+            if label.endswith(KEY_SUFFIX):
+                continue
+            part_path, inner = prefix + _part_path(nodes, paths, number, label), node_ref(value)
+            if inner is None:
+                yield part_path, Item(_shorten(_show(value)), 0, _digest(value)), partial(_numbers, value)
+            elif part_path != prefix + paths[inner]:
+                yield part_path, Item(f"the same as {prefix}{paths[inner]}", 0, _digest(paths[inner])), list
 
 
 def _paths(nodes: list[Node]) -> list[str]:
@@ -84,15 +98,15 @@ def _paths(nodes: list[Node]) -> list[str]:
     paths = [node["path"] for node in nodes]
     for number, node in enumerate(nodes):
         for label, value in node["parts"].items():
-            inner = target(value)
+            inner = node_ref(value)
             if inner is not None and inner > number and nodes[inner]["path"] == join(node["path"], label):
-                paths[inner] = _slot(nodes, paths, number, label)
+                paths[inner] = _part_path(nodes, paths, number, label)
     return paths
 
 
-def _slot(nodes: list[Node], paths: list[str], number: int, label: str) -> str:
-    key = target(nodes[number]["parts"].get(label + ":key"))
-    if key is not None and not nodes[key]["path"].endswith(":key"):
+def _part_path(nodes: list[Node], paths: list[str], number: int, label: str) -> str:
+    key = node_ref(nodes[number]["parts"].get(label + KEY_SUFFIX))
+    if key is not None and not nodes[key]["path"].endswith(KEY_SUFFIX):
         label = f"[{nodes[key]['path']}]"
     return join(paths[number], label)
 
@@ -104,12 +118,14 @@ def _array_item(files: StateFiles, node: Node, paths: list[str], plain: dict[str
     if view:
         description += f", a view of {paths[view['of']]}"
         digest.update(_digest(view["offset"], view["strides"]).encode())
-    for name in (files.nodes[view["of"]] if view else node).get("data", ()):
+    for name in _array_names(files, node):
         length = files.span(name)[1]
         for start in range(0, length, BLOCK):
-            files.read_into(name, piece := block[: min(BLOCK, length - start)], start)
+            piece = block[: min(BLOCK, length - start)]
+            files.read_into(name, piece, start)
             digest.update(piece)
-        size += 0 if view else length
+        if not view:
+            size += length
     if not view and node.get("shape") in ([], [1]) and node["dtype"] in _NUMERIC:
         description += f" = {np.frombuffer(block, node['dtype'], 1)[0]}"
     if plain.get(".requires_grad") is False and node["class"].endswith("Parameter"):
@@ -117,15 +133,24 @@ def _array_item(files: StateFiles, node: Node, paths: list[str], plain: dict[str
     return Item(description, size, digest.hexdigest())
 
 
+def _array_names(files: StateFiles, node: Node) -> list[str]:
+    """For a view, those of its base."""
+    node_with_bytes = files.nodes[node["view"]["of"]] if "view" in node else node
+    return node_with_bytes.get("data", [])
+
+
 def _arrays(files: StateFiles, node: Node) -> list[Any]:
     arrays: list[Any] = []
-    for name in (files.nodes[node["view"]["of"]] if "view" in node else node).get("data", ()):
-        files.read_into(name, raw := np.empty(files.span(name)[1], np.uint8))
+    for name in _array_names(files, node):
+        raw = np.empty(files.span(name)[1], np.uint8)
+        files.read_into(name, raw)
         dtype = files.entry(name)["dtype"]
-        if dtype == "BF16":
+        if dtype == "BF16":  # the upper half of a float32
             arrays.append((raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32))
+        elif dtype in _FLOAT_DTYPES:
+            arrays.append(raw.view(_FLOAT_DTYPES[dtype]))
         else:
-            arrays.append(raw.view(f"f{int(dtype[1:]) // 8}") if dtype in ("F16", "F32", "F64") else raw)
+            arrays.append(raw)
     return arrays
 
 
@@ -157,4 +182,4 @@ def _show(value: Any) -> str:
 
 
 def _shorten(text: str) -> str:
-    return text if len(text) <= 72 else f"{text[:69]}..."
+    return text if len(text) <= MAX_DESCRIPTION_LENGTH else text[: MAX_DESCRIPTION_LENGTH - 3] + "..."

@@ -1,0 +1,43 @@
+"""The adapter for NumPy arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tune_resume.state.arrays.base import Array, MemoryLayout, StackableArrayLibrary
+from tune_resume.state.values import dtype_from_text, dtype_to_text
+
+
+class NumpyArrays(StackableArrayLibrary):
+    column_form = "arrays"
+
+    def dtype_name(self, array: Array) -> str:
+        return str(array.dtype)
+
+    def to_bytes(self, array: Array) -> np.ndarray:
+        """For a contiguous array this is its own memory, so writing to the result changes the array."""
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+    def snapshot(self, array: Array, buffer: Array | None) -> Array:
+        if buffer is None:
+            buffer = np.empty(array.shape, array.dtype)
+        np.copyto(buffer, array)
+        return buffer
+
+    def memory_layout(self, array: Array) -> MemoryLayout:
+        address = array.__array_interface__["data"][0]
+        return MemoryLayout(address, list(array.strides), array.flags.c_contiguous)
+
+    def stack(self, arrays: list[Array]) -> tuple[Array, str, dict[str, Any]]:
+        stacked = np.array(arrays, arrays[0].dtype)
+        return stacked, dtype_to_text(stacked.dtype), {}
+
+    def unstack(self, column: dict[str, Any], read_into: Callable[[np.ndarray], object]) -> list[Array]:
+        stacked = np.empty(column["shape"], dtype_from_text(column["dtype"]))
+        read_into(self.to_bytes(stacked))
+        # With the ellipsis, a 0-dimensional item comes back as an array and not as a scalar.
+        return [stacked[index, ...].copy() for index in range(len(stacked))]
+
+
+NUMPY = NumpyArrays()

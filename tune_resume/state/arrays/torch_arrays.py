@@ -1,0 +1,92 @@
+"""The adapter for torch tensors."""
+
+from collections.abc import Callable, Hashable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tune_resume.state.arrays.base import Array, MemoryLayout, StackableArrayLibrary
+from tune_resume.state.values import torch_dtype
+
+
+def available_device(name: str) -> Any:
+    """The named device, or the CPU on a machine that lacks it."""
+    import torch
+
+    device = torch.device(name)
+    backend = getattr(torch, device.type, None)
+    if device.type == "cpu" or backend is None or not backend.is_available():
+        return torch.device("cpu")
+    return device if (device.index or 0) < backend.device_count() else torch.device("cpu")
+
+
+def own_memory(tensor: Array) -> np.ndarray | None:
+    """The tensor's memory as flat bytes. None unless it is contiguous and on the CPU."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return None
+    if not tensor.nbytes:
+        return np.empty(0, np.uint8)
+    # Not `Tensor.numpy()`, after which the tensor can never be resized.
+    interface = {
+        "data": (tensor.data_ptr(), False),
+        "shape": (tensor.nbytes,),
+        "typestr": "|u1",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, kept_alive=tensor.untyped_storage()))
+
+
+class TorchArrays(StackableArrayLibrary):
+    column_form = "tensors"
+
+    def dtype_name(self, array: Array) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def to_bytes(self, array: Array) -> np.ndarray:
+        memory = own_memory(array)
+        if memory is None:
+            return self.to_bytes(array.detach().resolve_conj().resolve_neg().contiguous().cpu())
+        return memory
+
+    def snapshot(self, array: Array, buffer: Array | None) -> Array:
+        import torch
+
+        if buffer is None:
+            buffer = torch.empty(array.shape, dtype=array.dtype, device="cpu", pin_memory=array.is_cuda)
+        buffer.copy_(array.detach(), non_blocking=array.is_cuda)
+        return buffer
+
+    def buffer_key(self, array: Array) -> Hashable:
+        return array.is_cuda, array.dtype, tuple(array.shape)
+
+    def wait_for_snapshots(self, originals: list[Array]) -> None:
+        import torch
+
+        for device in {tensor.device for tensor in originals if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+
+    def memory_layout(self, array: Array) -> MemoryLayout | None:
+        if array.is_conj() or array.is_neg():  # its values are not the ones in its memory
+            return None
+        strides = [stride * array.itemsize for stride in array.stride()]
+        return MemoryLayout(array.data_ptr(), strides, array.is_contiguous())
+
+    def storage_id(self, array: Array) -> int:
+        return array.untyped_storage().data_ptr()
+
+    def stack(self, arrays: list[Array]) -> tuple[Array, str, dict[str, Any]]:
+        import torch
+
+        stacked = torch.stack(arrays)
+        return stacked, self.dtype_name(stacked), {"device": str(arrays[0].device)}
+
+    def unstack(self, column: dict[str, Any], read_into: Callable[[np.ndarray], object]) -> list[Array]:
+        import torch
+
+        stacked = torch.empty(column["shape"], dtype=torch_dtype(column["dtype"]), device="cpu")
+        read_into(self.to_bytes(stacked))
+        return [row.clone() for row in stacked.to(available_device(column["device"])).unbind()]
+
+
+TORCH = TorchArrays()

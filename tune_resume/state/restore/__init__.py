@@ -1,0 +1,1 @@
+"""From files to live objects: `pairing`, then a policy, then `plan`, then `build`."""

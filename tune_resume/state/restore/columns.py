@@ -1,0 +1,84 @@
+"""Read back a long container that `save/columns.py` stored column by column."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tune_resume.state import values
+from tune_resume.state.arrays.numpy_arrays import NUMPY
+from tune_resume.state.format.document import Column
+from tune_resume.state.registry import REGISTRY, handler_for_node
+
+
+def all_columns(columns: list[Column]) -> Iterator[Column]:
+    """These and the columns inside them, in the order in which they were packed."""
+    for column in columns:
+        yield column
+        yield from all_columns(column.get("columns", []))
+
+
+class ColumnUnpacker:
+    """`read(index, memory)` reads one of the container's arrays; `part` and `row` resolve references."""
+
+    def __init__(
+        self,
+        classes: dict[str, Any],
+        read: Callable[[int, np.ndarray], object],
+        part: Callable[[str], Any],
+        row: Callable[[int], Any],
+    ) -> None:
+        self._classes, self._read, self._part, self._row = classes, read, part, row
+        self._rows_by_column: dict[int, list[Any]] = {}  # by the column's id
+
+    def create_rows(self, columns: list[Column]) -> Iterator[Any]:
+        """The mutable items, by row number. Call this first, since any column may refer to them."""
+        for column in all_columns(columns):
+            if library := REGISTRY.library_for_column(column["form"]):
+                rows = library.unstack(column, partial(self._read, column["data"]))
+            elif column["form"] == "records":
+                handler, cls = handler_for_node(column), self._classes[column["class"]]
+                rows = [handler.empty(cls) for _ in range(column["count"])]
+            else:
+                continue
+            self._rows_by_column[id(column)] = rows
+            yield from rows
+
+    def items(self, column: Column) -> list[Any]:
+        form = column["form"]
+        if form == "none":
+            return [None] * column["count"]
+        if form == "values":
+            return list(map(values.decode, json.loads(self._array(column).tobytes())))
+        if form == "parts":
+            return list(map(self._part, column["labels"]))
+        if form == "scalars":
+            return self._array(column).tolist()
+        if form == "numpy_scalars":
+            return list(self._array(column))
+        if form == "again":
+            return list(map(self._row, self._array(column).tolist()))
+        if form == "mixed":
+            groups = [iter(self.items(group)) for group in column["columns"]]
+            return [next(groups[index]) for index in self._array(column["which"]).tolist()]
+        if form == "tuples":
+            cls = self._classes[column["class"]]
+            return [tuple.__new__(cls, fields) for fields in self._fields_of_each_item(column)]
+        rows = self._rows_by_column[id(column)]
+        if form == "records":
+            handler = handler_for_node(column)
+            for row, fields in zip(rows, self._fields_of_each_item(column), strict=True):
+                handler.fill(row, dict(zip(column["labels"], fields, strict=True)), column)
+        return rows
+
+    def _fields_of_each_item(self, column: Column) -> Iterator[tuple[Any, ...]]:
+        if not column["columns"]:
+            return iter([()] * column["count"])
+        return zip(*map(self.items, column["columns"]), strict=True)
+
+    def _array(self, stored: Column) -> np.ndarray:
+        array = np.empty(stored["shape"], values.dtype_from_text(stored["dtype"]))
+        self._read(stored["data"], NUMPY.to_bytes(array))
+        return array

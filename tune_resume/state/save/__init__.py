@@ -1,0 +1,1 @@
+"""From live objects to files: `walk` lists them, and `capture` writes them."""

@@ -1,0 +1,44 @@
+"""What `setup` built. Every checkpoint stores it, so that a restore can tell what training changed."""
+
+from tune_resume.checkpoint.manifest import FileEntry
+from tune_resume.state.arrays.base import Array
+from tune_resume.state.arrays.safetensors import fingerprint
+from tune_resume.state.format.document import Node, to_compact_json
+from tune_resume.state.registry import handler_for_node, library_of
+from tune_resume.state.save.walk import Walk
+
+
+class Baseline:
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self._changed: set[int] = set()  # nodes whose arrays are known to differ, and are not hashed again
+        for number, arrays in walk.arrays.items():
+            walk.nodes[number]["hashes"] = [fingerprint(array, library_of(array)).hash for array in arrays]
+        walk.arrays.clear()
+        walk.packer.release()
+        self.json = to_compact_json(walk.nodes)
+
+    def release_unreachable(self, current: Walk) -> None:
+        """Stop holding what training has dropped, or a replaced model would stay in memory."""
+        for object_id in self.walk.numbers.keys() - current.numbers.keys():
+            number = self.walk.numbers[object_id]
+            if handler_for_node(self.walk.nodes[number]).releasable:
+                del self.walk.numbers[object_id]
+                self.walk.objects[number] = None
+
+    def fingerprints_if_unchanged(self, node: Node, arrays: list[Array]) -> list[FileEntry] | None:
+        """None unless the node's arrays still have the bytes that `setup` gave them."""
+        origin = node.get("origin")
+        if origin is None or origin in self._changed:
+            return None
+        at_setup = self.walk.nodes[origin]
+        if node.get("shape") == at_setup.get("shape") and node.get("columns") == at_setup.get("columns"):
+            fingerprints = [fingerprint(array, library_of(array)) for array in arrays]
+            if [entry.hash for entry in fingerprints] == at_setup.get("hashes"):
+                return fingerprints
+        self._changed.add(origin)
+        return None
+
+    def forget_changes(self) -> None:
+        """A restore may bring an array back to what `setup` built."""
+        self._changed.clear()

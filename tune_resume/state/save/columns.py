@@ -1,0 +1,158 @@
+"""Store a long container column by column, so that a million small transitions become a few arrays.
+
+Items of the same form share a column; tuples and records get one more column for each field. Mutable
+items ("rows") are numbered as they are met. One that is met again is stored as its number, so the
+`next_obs` of one transition is still the `obs` of the next. `restore/columns.py` reads them back.
+"""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from tune_resume.state import values
+from tune_resume.state.arrays.base import Array
+from tune_resume.state.format.document import Column, Node
+from tune_resume.state.handlers.base import Parts, SaveContext
+from tune_resume.state.handlers.containers import MAX_RECORD_FIELDS, ContainerHandler
+from tune_resume.state.names import class_name
+from tune_resume.state.registry import REGISTRY, handler_for_type
+
+MIN_LENGTH = 256
+MAX_DEPTH = 4
+
+ColumnKey = tuple[Any, ...]  # the stored name of the column's form, then whatever its items have in common
+_SCALAR_DTYPES = {bool: "bool", int: "int64", float: "float64"}
+_REPEATED = ("again",)
+
+
+def should_pack(obj: Any, handler: ContainerHandler) -> bool:
+    if handler.length(obj) < MIN_LENGTH:
+        return False
+    # An optimizer's parameters and their moments have to be matched one by one.
+    return type(handler.first_item(obj)).__name__ != "Parameter"
+
+
+class ColumnPacker:
+    def __init__(self, context: SaveContext) -> None:
+        self._context = context
+        self.rows: dict[int, int] = {}  # row numbers, by object id
+        self.classes: set[type] = set()  # of the tuples and records
+        self._kept_alive: list[list[Any]] = []  # so that no id in `rows` is reused
+        self._parts: Parts = {}  # of the container that is being packed
+        self._arrays: list[Array] = []
+
+    def release(self) -> None:
+        """Free the items and their copies."""
+        self.rows, self._kept_alive, self._parts, self._arrays = {}, [], {}, []
+
+    def pack(self, obj: Any, node: Node, handler: ContainerHandler) -> tuple[Parts, list[Array]]:
+        """Takes the place of `handler.describe`."""
+        self._parts, self._arrays = handler.extras(obj), []
+        node.update(length=handler.length(obj), first_row=len(self.rows))
+        node["columns"] = [self._column(items, 0) for items in handler.columns(obj)]
+        return self._parts, self._arrays
+
+    def _column(self, items: list[Any], depth: int) -> Column:
+        types = set(map(type, items))
+        if len(types) == 1 and types <= {bool, int, float, str}:
+            with suppress(OverflowError):  # an int of more than 64 bits
+                return self._uniform_column(("scalars", types.pop()), items, depth)
+        positions: dict[ColumnKey, list[int]] = defaultdict(list)
+        seen: set[int] = set()
+        for position, item in enumerate(items):
+            positions[self._key(item, depth, seen)].append(position)
+        if len(positions) == 1:
+            return self._uniform_column(next(iter(positions)), items, depth)
+
+        keys = [key for key in positions if key != _REPEATED]
+        if _REPEATED in positions:
+            keys.append(_REPEATED)  # after the rows that it refers to
+        column_of_item = np.empty(len(items), np.min_scalar_type(len(keys)))
+        columns = []
+        for index, key in enumerate(keys):
+            column_of_item[positions[key]] = index
+            columns.append(self._uniform_column(key, [items[position] for position in positions[key]], depth))
+        return {"form": "mixed", "which": self._store_numpy(column_of_item), "columns": columns}
+
+    def _key(self, item: Any, depth: int, seen: set[int]) -> ColumnKey:
+        """Equal for items that can share a column. `seen` has the ids of this column's mutable items."""
+        cls = type(item)
+        if cls is float or cls is bool or cls is str or (cls is int and item.bit_length() < 64):
+            return "scalars", cls
+        if item is None:
+            return ("none",)
+        if issubclass(cls, np.generic) and item.dtype.kind in values.NUMERIC_DTYPE_KINDS:
+            return "numpy_scalars", item.dtype
+        if id(item) in seen or id(item) in self.rows:
+            return _REPEATED
+        handler = handler_for_type(cls)
+        if depth > MAX_DEPTH or (not handler.is_tuple and self._context.is_known(item)):
+            return ("parts",)
+        if handler.is_tuple and len(item) <= MAX_RECORD_FIELDS and not getattr(item, "__dict__", None):
+            return "tuples", cls, len(item)
+        key = handler.column_key(item, self._context)
+        if key is None:
+            return ("parts",) if values.encode(item) is values.NOT_PLAIN else ("values",)
+        seen.add(id(item))
+        return key
+
+    def _uniform_column(self, key: ColumnKey, items: list[Any], depth: int) -> Column:
+        form = key[0]
+        library = REGISTRY.library_for_column(form)
+        if library or form == "records":
+            if any(id(item) in self.rows for item in items):  # met since, inside another column
+                return self._column(items, depth)
+            self._number_rows(items)
+        if library:
+            stacked, dtype, fields = library.stack(items)
+            return {"form": form, **fields, **self._store(stacked, dtype)}
+        if form == "none":
+            return {"form": form, "count": len(items)}
+        if form == "values":
+            return self._json_column([values.encode(item) for item in items])
+        if key == ("scalars", str):
+            return self._json_column(items)
+        if form == "scalars":
+            return {"form": form, **self._store_numpy(np.array(items, _SCALAR_DTYPES[key[1]]))}
+        if form == "numpy_scalars":
+            return {"form": form, **self._store_numpy(np.array(items, key[1]))}
+        if form == "again":
+            row_numbers = np.array([self.rows[id(item)] for item in items], np.int64)
+            return {"form": form, **self._store_numpy(row_numbers)}
+        if form == "parts":  # each item gets a node of its own
+            labels = [f"[#{len(self._parts) + index}]" for index in range(len(items))]
+            self._parts.update(zip(labels, items, strict=True))
+            return {"form": form, "labels": labels}
+        return self._column_of_fields(key, items, depth)
+
+    def _column_of_fields(self, key: ColumnKey, items: list[Any], depth: int) -> Column:
+        form, cls, fields = key
+        column = {"form": form, "class": class_name(cls), "count": len(items)}
+        self.classes.add(cls)
+        if form == "tuples":
+            fields = range(fields)
+        else:
+            handler = handler_for_type(cls)
+            column.update(kind=handler.kind, labels=list(fields))
+            items = list(map(handler.parts, items))
+        column["columns"] = [self._column(list(map(itemgetter(field), items)), depth + 1) for field in fields]
+        return column
+
+    def _number_rows(self, items: list[Any]) -> None:
+        first = len(self.rows)
+        self.rows.update(zip(map(id, items), range(first, first + len(items)), strict=True))
+        self._kept_alive.append(items)
+
+    def _json_column(self, encoded: list[Any]) -> Column:
+        return {"form": "values", **self._store_numpy(np.frombuffer(json.dumps(encoded).encode(), np.uint8))}
+
+    def _store_numpy(self, array: np.ndarray) -> dict[str, Any]:
+        return self._store(array, values.dtype_to_text(array.dtype))
+
+    def _store(self, array: Array, dtype: str) -> dict[str, Any]:
+        self._arrays.append(array)
+        return {"data": len(self._arrays) - 1, "dtype": dtype, "shape": list(array.shape)}
