@@ -78,9 +78,9 @@ def test_losers_need_no_checkpoint(tmp_path):
         (replace_with_a_rivals, "checkpoint-foreign", f"was saved by trial {SECOND}"),
         (lose_identity_too, "checkpoint-foreign", f"was saved by trial {SECOND}"),
         (
-            lambda f: (f / MANIFEST).write_bytes(encode_record({}, 2)),
+            lambda f: (f / MANIFEST).write_bytes(encode_record({}, 99)),
             "format-unsupported",
-            "format version 2",
+            "format version 99",
         ),
     ],
 )

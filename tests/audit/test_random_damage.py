@@ -163,7 +163,7 @@ def test_no_damage_crashes_a_command_or_makes_it_lose_data(interrupted, tmp_path
 )
 def test_an_odd_value_behind_a_valid_checksum(finished, tmp_path, file, field, value, expected):
     *earlier, last = (finished / file).read_bytes().splitlines()
-    record = {**decode_record(last, 1, file), field: value}
+    record = {**decode_record(last, file), field: value}
     (finished / file).write_bytes(b"\n".join([*earlier, encode_record(record, 1)]))
     assert found(audit(finished, "--html", tmp_path / "page.html")) == expected
     assert run("inspect", finished / CHECKPOINT).code == (("checkpoint-damaged", WINNER) in expected)

@@ -47,7 +47,7 @@ def write_lease(experiment, **changes):
 
 
 def read_lease(experiment):
-    return decode_record((experiment / LEASE).read(), 1, LEASE)
+    return decode_record((experiment / LEASE).read(), LEASE)
 
 
 def test_a_second_driver_is_refused_until_the_first_releases(experiment):

@@ -45,9 +45,18 @@ def test_windows_line_ends_change_nothing(tmp_path, segment):
     assert read_journal(StoragePath.at(tmp_path)) == before
 
 
-def test_a_newer_format_is_refused_by_name(tmp_path, segment):
-    segment.write_bytes(encode_record({"n": 0, "kind": "started"}, 2))
-    with pytest.raises(UnsupportedVersion, match="format version 2"):
+@pytest.mark.parametrize("before", [b"", b"damaged\n" + encode_record({"n": 7, "kind": "resumed"}) + b"\n"])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (encode_record({"n": 4, "kind": "resumed"}, 99), "format version 99"),
+        (encode_record({"n": 4, "kind": "teleported"}), "kind of record 'teleported'"),
+        (encode_record({"n": 4, "kind": "resumed", "colour": 1}), "field 'colour'"),
+    ],
+)
+def test_a_record_of_a_newer_release_is_refused_by_name(tmp_path, segment, before, line, message):
+    segment.write_bytes(segment.read_bytes() + before + line)
+    with pytest.raises(UnsupportedVersion, match=message):
         read_journal(StoragePath.at(tmp_path))
 
 

@@ -104,6 +104,6 @@ def test_a_new_setting_inside_an_object_is_only_a_note(trial):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "state.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UnsupportedVersion, match="version 2"):
+    (tmp_path / "state.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UnsupportedVersion, match="version 99"):
         StateFiles(lambda name: (tmp_path / name).open("rb"), frozenset({"state.json"}))

@@ -11,22 +11,22 @@ BODY = {"trial": "a", "score": 0.25}
 
 
 def test_a_record_survives_being_reformatted():
-    reformatted = json.dumps(json.loads(encode_record(BODY, 1)), indent=2).replace("\n", "\r\n")
-    assert decode_record(reformatted.encode(), 1, "file") == BODY
+    reformatted = json.dumps(json.loads(encode_record(BODY)), indent=2).replace("\n", "\r\n")
+    assert decode_record(reformatted.encode(), "file") == BODY
 
 
 def test_every_cut_and_every_flipped_byte_is_damage():
-    data = encode_record(BODY, 1)
+    data = encode_record(BODY)
     for index in range(len(data)):
         flipped = data[:index] + bytes([data[index] ^ 2]) + data[index + 1 :]
         for damaged in (data[:index], flipped):
             with pytest.raises(ChecksumError):
-                decode_record(damaged, 1, "file")
+                decode_record(damaged, "file")
 
 
 def test_a_newer_format_is_not_damage():
-    with pytest.raises(UnsupportedVersion, match="file has format version 2"):
-        decode_record(encode_record(BODY, 2), 1, "file")
+    with pytest.raises(UnsupportedVersion, match="file has format version 99"):
+        decode_record(encode_record(BODY, 99), "file")
 
 
 def test_any_value_becomes_json_data_with_no_address_in_it():

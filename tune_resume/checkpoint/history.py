@@ -11,9 +11,14 @@ from tune_resume.checkpoint.manifest import AUTOMATIC, RAY_METADATA_KEYS, Manife
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.layout import DAMAGED_PREFIX, IDENTITY, PACKAGE_DIR, RAY_METADATA
 from tune_resume.storage.path import ABSENT, TEMPORARY_PREFIX, StoragePath
-from tune_resume.storage.records import ChecksumError, decode_record, encode_record
+from tune_resume.storage.records import (
+    ChecksumError,
+    decode_record,
+    encode_record,
+    field_names,
+    refuse_unknown,
+)
 
-FORMAT = 1
 AUTOMATIC_SAVES_KEPT = 2  # so that there is one to fall back on
 _CHECKPOINT_NAME = re.compile(rf"(?P<damaged>{DAMAGED_PREFIX})?checkpoint_(?P<number>\d+)")
 
@@ -38,10 +43,12 @@ class Identity:
 
 
 def read_identity(trial: StoragePath) -> Identity | None:
-    """None if the identity file is missing or damaged."""
+    """None if the identity file is missing or damaged. Raises `UnsupportedVersion` for a newer one."""
     file = trial / IDENTITY
     try:
-        return Identity(**decode_record(file.read(), FORMAT, file))
+        body = decode_record(file.read(), file)
+        refuse_unknown("field", body, field_names(Identity), file)
+        return Identity(**body)
     except (*ABSENT, ChecksumError, TypeError):
         return None
 
@@ -55,7 +62,7 @@ def ensure_identity(trial: StoragePath, trial_id: str) -> Identity:
         identity = Identity(trial_id, uuid.uuid4().hex)
     else:
         return stored
-    (trial / IDENTITY).write(encode_record(asdict(identity), FORMAT))
+    (trial / IDENTITY).write(encode_record(asdict(identity)))
     return identity
 
 

@@ -10,9 +10,14 @@ from typing import Any
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.storage.layout import MANIFEST
 from tune_resume.storage.path import ABSENT, StoragePath, stays_inside
-from tune_resume.storage.records import ChecksumError, decode_record, encode_record
+from tune_resume.storage.records import (
+    ChecksumError,
+    decode_record,
+    encode_record,
+    field_names,
+    refuse_unknown,
+)
 
-FORMAT = 1
 # The fields that are also written where Ray's `Checkpoint.get_metadata` finds them.
 RAY_METADATA_KEYS = ("experiment_id", "trial_id", "training_iteration")
 
@@ -56,13 +61,16 @@ class Manifest:
     files: dict[str, FileEntry] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        return encode_record(asdict(self), FORMAT)
+        return encode_record(asdict(self))
 
 
 def read_manifest(checkpoint: StoragePath) -> Manifest:
-    """Raises `CheckpointDamaged`, or `UnsupportedVersion` for a newer format."""
+    """Raises `CheckpointDamaged`, or `UnsupportedVersion` for a newer format or an unknown field."""
     try:
-        body = decode_record((checkpoint / MANIFEST).read(), FORMAT, checkpoint)
+        body = decode_record((checkpoint / MANIFEST).read(), checkpoint)
+        refuse_unknown("field", body, field_names(Manifest), checkpoint)
+        entry_fields = {name for entry in body["files"].values() for name, _ in entry.items()}
+        refuse_unknown("field", sorted(entry_fields), field_names(FileEntry), checkpoint)
         body["files"] = {name: FileEntry(**fields) for name, fields in body["files"].items()}
         manifest = Manifest(**body)
     except ABSENT:

@@ -6,9 +6,8 @@ import xxhash
 
 from tune_resume.storage.layout import DRIVER_FILES
 from tune_resume.storage.path import ABSENT, StoragePath, stays_inside
-from tune_resume.storage.records import ChecksumError, decode_record, encode_record
+from tune_resume.storage.records import ChecksumError, decode_record, encode_record, refuse_unknown
 
-FORMAT = 1
 INDEX = "index.json"
 
 
@@ -20,7 +19,7 @@ def keep(experiment: StoragePath, files: Mapping[str, bytes]) -> None:
     for name, digest in hashes.items():
         if digest not in present:
             (folder / digest).write(files[name])
-    (folder / INDEX).write(encode_record({"files": hashes}, FORMAT))
+    (folder / INDEX).write(encode_record({"files": hashes}))
     for stale in present - {INDEX, *hashes.values()}:
         (folder / stale).remove()
 
@@ -29,7 +28,9 @@ def kept(experiment: StoragePath) -> dict[str, bytes]:
     """The backup's files, by name. Empty if there is no backup, or if any of it is damaged."""
     folder = experiment / DRIVER_FILES
     try:
-        hashes = decode_record((folder / INDEX).read(), FORMAT, folder / INDEX)["files"]
+        index = decode_record((folder / INDEX).read(), folder / INDEX)
+        refuse_unknown("field", index, ["files"], folder / INDEX)
+        hashes = index["files"]
         if not all(digest.isalnum() and stays_inside(name) for name, digest in hashes.items()):
             return {}
         files = {name: (folder / digest).read() for name, digest in hashes.items()}

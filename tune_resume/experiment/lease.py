@@ -15,7 +15,6 @@ from tune_resume.storage.layout import LEASE
 from tune_resume.storage.path import ABSENT, StoragePath
 from tune_resume.storage.records import ChecksumError, decode_record, encode_record
 
-FORMAT = 1
 HEARTBEAT_S = 5.0
 EXPIRY_S = 30.0  # after the last heartbeat
 POLL_S = 0.5
@@ -23,7 +22,7 @@ POLL_S = 0.5
 
 def _read_holder(experiment: StoragePath) -> dict[str, Any] | None:
     try:
-        return decode_record((experiment / LEASE).read(), FORMAT, experiment / LEASE)
+        return decode_record((experiment / LEASE).read(), experiment / LEASE)
     except (*ABSENT, ChecksumError):
         return None
 
@@ -115,7 +114,7 @@ class Lease:
             "folder": self._experiment.path,
             "beat": time.time(),
         }
-        (self._experiment / LEASE).write(encode_record(holder, FORMAT))
+        (self._experiment / LEASE).write(encode_record(holder))
 
     def _renew_until_released(self) -> None:
         pause = POLL_S  # look again soon, in case two drivers started together

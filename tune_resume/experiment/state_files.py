@@ -4,20 +4,20 @@ import xxhash
 
 from tune_resume.errors import CannotResume
 from tune_resume.storage.path import ABSENT, StoragePath
-from tune_resume.storage.records import ChecksumError, decode_record, encode_record
-
-FORMAT = 1
+from tune_resume.storage.records import ChecksumError, decode_record, encode_record, refuse_unknown
 
 
 def write_state_file(path: StoragePath, pickled: bytes) -> None:
-    header = encode_record({"hash": xxhash.xxh3_128_hexdigest(pickled)}, FORMAT)
+    header = encode_record({"hash": xxhash.xxh3_128_hexdigest(pickled)})
     path.write(header + b"\n" + pickled)
 
 
 def unwrap_state_file(data: bytes, path: StoragePath) -> bytes:
     """The pickle's bytes, from the contents of the file at `path`. Raises `ChecksumError`."""
     header, _, pickled = data.partition(b"\n")
-    if decode_record(header, FORMAT, path).get("hash") != xxhash.xxh3_128_hexdigest(pickled):
+    body = decode_record(header, path)
+    refuse_unknown("field", body, ["hash"], path)
+    if body.get("hash") != xxhash.xxh3_128_hexdigest(pickled):
         raise ChecksumError("does not match its hash")
     return pickled
 

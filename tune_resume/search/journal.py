@@ -6,12 +6,17 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tune_resume.search.journal_events import JournalEvent, Record
+from tune_resume.search.journal_events import EVENT_TYPES, JournalEvent, Record
 from tune_resume.storage.layout import JOURNAL
 from tune_resume.storage.path import StoragePath
-from tune_resume.storage.records import ChecksumError, decode_record, encode_record
+from tune_resume.storage.records import (
+    ChecksumError,
+    decode_record,
+    encode_record,
+    field_names,
+    refuse_unknown,
+)
 
-FORMAT = 1
 # An object store cannot append, so there the open segment is put again, and kept short.
 REMOTE_SEGMENT_RECORDS = 200
 
@@ -24,7 +29,10 @@ class JournalContents:
 
 
 def read_journal(experiment: StoragePath) -> JournalContents:
-    """Only reads. A journal that is absent has no records."""
+    """Only reads. A journal that is absent has no records.
+
+    Raises `UnsupportedVersion` if a newer release wrote any record, even one that follows damage.
+    """
     contents, first_bad = JournalContents(), None
     folder = experiment / JOURNAL
     for name in _segments(folder):
@@ -33,18 +41,28 @@ def read_journal(experiment: StoragePath) -> JournalContents:
                 continue
             where = f"{JOURNAL}/{name}, line {number},"
             try:
-                record = decode_record(line, FORMAT, folder / name)
+                record = decode_record(line, folder / name)
             except ChecksumError as error:
                 first_bad = first_bad or f"{where} {error}"
+                continue
+            _refuse_unknown_event(record, folder / name)
+            if contents.damage:
                 continue
             if first_bad or record.get("n") != len(contents.records):
                 contents.damage = (
                     first_bad or f"{where} is record {record.get('n')}, not {len(contents.records)}"
                 )
-                return contents
-            contents.records.append(record)
-    contents.torn_tail = first_bad is not None
+            else:
+                contents.records.append(record)
+    contents.torn_tail = first_bad is not None and contents.damage is None
     return contents
+
+
+def _refuse_unknown_event(record: Record, segment: StoragePath) -> None:
+    kind = record.get("kind")
+    if isinstance(kind, str):  # no release writes any other; the replay reports it
+        refuse_unknown("kind of record", [kind], EVENT_TYPES, segment)
+        refuse_unknown("field", record, field_names(EVENT_TYPES[kind]) | {"n", "kind"}, segment)
 
 
 def _segments(folder: StoragePath) -> list[str]:
@@ -52,7 +70,7 @@ def _segments(folder: StoragePath) -> list[str]:
 
 
 def _lines(records: list[Record]) -> bytes:
-    return b"".join(encode_record(record, FORMAT) + b"\n" for record in records)
+    return b"".join(encode_record(record) + b"\n" for record in records)
 
 
 def archive_name(why: str) -> str:

@@ -1,8 +1,8 @@
 """The events that a journal holds. Their `kind` and field names are stored, so those never change.
 
 To add one: define it here, let `SearchState.apply` or `HyperBandState.apply` act on it, record it with
-`state.record(...)`, and list it in docs/formats.md. Format 1 readers skip a kind that they do not know,
-so an event that changes a decision also needs a higher `journal.FORMAT`.
+`state.record(...)`, and list it in docs/formats.md. A release that does not know a kind or a field
+refuses the journal.
 """
 
 from collections.abc import Iterable
@@ -30,13 +30,11 @@ class JournalEvent:
 
 
 def events_in(records: Iterable[Record]) -> list[JournalEvent]:
-    """Skips unknown kinds and fields. Raises `TypeError` or `KeyError` if a record lacks a field."""
+    """For records from `read_journal`. Raises `TypeError` or `KeyError` if a record lacks a field."""
     events = []
     for record in records:
-        if event_type := EVENT_TYPES.get(record["kind"]):
-            events.append(
-                event_type(**{f.name: record[f.name] for f in fields(event_type) if f.name in record})
-            )
+        event_type = EVENT_TYPES[record["kind"]]
+        events.append(event_type(**{f.name: record[f.name] for f in fields(event_type) if f.name in record}))
     return events
 
 

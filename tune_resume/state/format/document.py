@@ -8,11 +8,11 @@ from io import SEEK_END, BufferedIOBase
 from typing import Any
 
 from tune_resume.checkpoint.verify import Verified
-from tune_resume.errors import CheckpointDamaged, UnsupportedVersion
+from tune_resume.errors import CheckpointDamaged
 from tune_resume.state.format import kinds
 from tune_resume.storage.layout import PACKAGE_DIR
+from tune_resume.storage.records import refuse_newer_format, refuse_unknown
 
-FORMAT = 1
 DOCUMENT = "state.json"
 SINGLE_ARRAY_KEY = "array"  # the key in a file of one array, whose bytes must not depend on its path
 ROOTS = 0  # the node that holds the top-level attributes
@@ -62,11 +62,8 @@ class StateFiles:
     def __init__(self, open_file: Callable[[str], BufferedIOBase], names: frozenset[str]) -> None:
         self._open, self.names = open_file, names
         document = json.loads(self.read(DOCUMENT))
-        if document["format"] > FORMAT:
-            raise UnsupportedVersion(
-                f"The checkpoint's state has format version {document['format']}; this release reads up "
-                f"to {FORMAT}. Upgrade tune_resume."
-            )
+        refuse_newer_format(document["format"], "The checkpoint's state")
+        refuse_unknown("field", document, ["format", "arrays", "nodes", "setup"], "The checkpoint's state")
         self.nodes: list[Node] = document["nodes"]
         self.setup: list[Node] = document["setup"]
         self.file_of: dict[str, str] = document["arrays"]

@@ -16,7 +16,6 @@ from tune_resume.state.arrays.base import Array
 from tune_resume.state.arrays.safetensors import safetensors_chunks
 from tune_resume.state.format.document import (
     DOCUMENT,
-    FORMAT,
     SINGLE_ARRAY_KEY,
     actor_folder,
     to_compact_json,
@@ -26,6 +25,7 @@ from tune_resume.state.rng import set_rng_state
 from tune_resume.state.save.baseline import Baseline
 from tune_resume.state.save.walk import Walk
 from tune_resume.storage.layout import PACKAGE_DIR
+from tune_resume.storage.records import FORMAT
 
 MIN_SHARED_BYTES = 256 << 10  # an unchanged array of this size gets its own file, which checkpoints share
 SHARD_BYTES = 32 << 20
