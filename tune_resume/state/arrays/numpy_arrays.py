@@ -1,6 +1,7 @@
 """The adapter for NumPy arrays."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,16 @@ from tune_resume.state.arrays.base import Array, MemoryLayout, StackableArrayLib
 from tune_resume.state.values import dtype_from_text, dtype_to_text
 
 
+@lru_cache(256)  # NumPy builds the name in Python, which is slow
+def _dtype_name(dtype: np.dtype) -> str:
+    return str(dtype)
+
+
 class NumpyArrays(StackableArrayLibrary):
     column_form = "arrays"
 
     def dtype_name(self, array: Array) -> str:
-        return str(array.dtype)
+        return _dtype_name(array.dtype)
 
     def to_bytes(self, array: Array) -> np.ndarray:
         """For a contiguous array this is its own memory, so writing to the result changes the array."""

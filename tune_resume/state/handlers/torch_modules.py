@@ -133,9 +133,12 @@ class ModuleHandler(BaseModuleHandler):
 def _restore_hooks(state: dict[str, Any], parts: Parts, saved_keys: dict[str, list[int]]) -> None:
     import torch
 
+    hook_parts = from_parts(parts, ":")
+    if not hook_parts and not any(state[name] for name in _hook_attributes()):
+        return
     saved = {}
     for name in _hook_attributes():
-        saved[name] = [hook for label, hook in parts.items() if label.startswith(f":{name}[")]
+        saved[name] = [hook for label, hook in hook_parts.items() if label.startswith(f"{name}[")]
     if all(same_objects(state[name].values(), hooks) for name, hooks in saved.items()):
         return
     handle_class = torch.utils.hooks.RemovableHandle

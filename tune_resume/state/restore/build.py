@@ -20,6 +20,8 @@ from tune_resume.state.restore.plan import Plan
 from tune_resume.state.restore.policy import LiveValue
 from tune_resume.state.restore.reader import Reader
 
+_JSON_SCALARS = (bool, int, float, str, type(None))
+
 
 class Builder:
     def __init__(self, plan: Plan, reader: Reader, owner: Any) -> None:
@@ -46,7 +48,8 @@ class Builder:
         position = {number: index for index, number in enumerate(self.plan.order)}
         ready, waiting_for_keys = [], []
         for number in self.plan.order:
-            if any(position.get(key, 0) > position[number] for key in self._hashed_parts(number)):
+            keys = self._hashed_parts(number)
+            if keys and any(position.get(key, 0) > position[number] for key in keys):
                 waiting_for_keys.append(number)
             else:
                 ready.append(number)
@@ -54,7 +57,10 @@ class Builder:
 
     def _hashed_parts(self, number: int) -> list[int]:
         node = self._nodes[number]
-        hashes_items = handler_for_node(node).hashes_items
+        handler = handler_for_node(node)
+        if handler.array_library:
+            return []
+        hashes_items = handler.hashes_items
         hashed = [
             value for label, value in node["parts"].items() if hashes_items or label.endswith(KEY_SUFFIX)
         ]
@@ -123,6 +129,8 @@ class Builder:
                     parts[label] = value
 
     def _decode(self, value: Any) -> Any:
+        if isinstance(value, _JSON_SCALARS):
+            return value
         if isinstance(value, LiveValue):
             return self._decode_live(value.value)
         if (number := node_ref(value)) is not None:

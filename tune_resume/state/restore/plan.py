@@ -38,7 +38,8 @@ class Plan:
         handlers = {number: handler_for_node(self.nodes[number]) for number in self.order}
         for number in sorted(self.order, key=lambda number: (handlers[number].restore_order, number)):
             handlers[number].prepare(NodePlan(self, number))
-            self.prepare_columns(number)
+            if "columns" in self.nodes[number]:
+                self.prepare_columns(number)
         self.problems += policy.final_problems(list(self.live))
 
     def _dependencies_first(self) -> Iterator[int]:
@@ -89,7 +90,7 @@ class Plan:
         return self._first_rows[index][1]
 
     def prepare_columns(self, number: int) -> None:
-        for column in all_columns(self.nodes[number].get("columns", [])):
+        for column in all_columns(self.nodes[number]["columns"]):
             if "kind" in column:
                 handler_for_node(column)  # raises if the kind is unknown
             if "class" in column:

@@ -42,6 +42,8 @@ class Reader:
             self._deferred.append((name, into[start : start + CHUNK_BYTES], start))
 
     def finish(self) -> None:
+        if not self._deferred:
+            return
         deferred, self._deferred = self._deferred, []
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(lambda arguments: self._files.read_into(*arguments), deferred))

@@ -120,8 +120,9 @@ class Walk:
             self.arrays[number] = arrays
         encoded = node["parts"] = {}
         for label, part in parts.items():
-            if self.is_saved(node, label):
-                encoded[label] = self._encode(part, join(path, label), handler.is_model)
+            part_path = join(path, label)
+            if part_path not in self._not_saved:
+                encoded[label] = self._encode(part, part_path, handler.is_model)
 
     # The methods of `SaveContext`
 
