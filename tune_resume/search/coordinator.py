@@ -153,11 +153,12 @@ class Coordinator:
             self._on_snapshot()
             search.searcher.needs_save = True
         search.searcher.save_if_needed()
-        # An object store cannot append, so there a log is uploaded only before an event that refers to it.
-        if search.options.storage_can_append or search.unwritten:
+        # An object store cannot append, so there a log is uploaded only before something that refers to it.
+        if search.options.storage_can_append or search.unwritten or self.policy.needs_save:
             while self._unpublished:
                 self._emit(commands.PublishLogs(self.state.trials[self._unpublished.pop()].folder))
-        self.policy.save_if_needed()
+        if self.policy.needs_save:
+            self.policy.save()
         if search.unwritten:
             self._emit(commands.WriteJournal(search.unwritten))
             search.unwritten = []

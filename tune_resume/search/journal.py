@@ -36,16 +36,17 @@ def read_journal(experiment: StoragePath) -> JournalContents:
     contents, first_bad = JournalContents(), None
     folder = experiment / JOURNAL
     for name in _segments(folder):
-        for number, line in enumerate((folder / name).read().split(b"\n"), 1):
+        segment = folder / name
+        for number, line in enumerate(segment.read().split(b"\n"), 1):
             if not line.strip():
                 continue
             where = f"{JOURNAL}/{name}, line {number},"
             try:
-                record = decode_record(line, folder / name)
+                record = decode_record(line, segment)
             except ChecksumError as error:
                 first_bad = first_bad or f"{where} {error}"
                 continue
-            _refuse_unknown_event(record, folder / name)
+            _refuse_unknown_event(record, segment)
             if contents.damage:
                 continue
             if first_bad or record.get("n") != len(contents.records):

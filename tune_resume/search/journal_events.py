@@ -34,7 +34,7 @@ def events_in(records: Iterable[Record]) -> list[JournalEvent]:
     events = []
     for record in records:
         event_type = EVENT_TYPES[record["kind"]]
-        events.append(event_type(**{f.name: record[f.name] for f in fields(event_type) if f.name in record}))
+        events.append(event_type(**{name: v for name, v in record.items() if name not in ("n", "kind")}))
     return events
 
 

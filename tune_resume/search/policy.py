@@ -13,6 +13,7 @@ class Policy(ABC):
     """Decides which trials go on. `is_new` is false for a result that an earlier one has covered."""
 
     search: SearchContext
+    needs_save = False
 
     @abstractmethod
     def decide(self, trial_id: str, result: Result, is_new: bool) -> Decision | None:
@@ -61,9 +62,9 @@ class Policy(ABC):
     def on_no_suggestion(self, now: float) -> None:
         return
 
-    def save_if_needed(self) -> None:
-        """Save what the journal cannot rebuild."""
-        return
+    def save(self) -> None:
+        """Save what the journal cannot rebuild. Called while `needs_save` is set."""
+        raise NotImplementedError
 
     def wants_metric_check(self) -> bool:
         """Whether Ray should end the search at a result that lacks the metric."""

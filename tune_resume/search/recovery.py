@@ -104,7 +104,10 @@ class Recovery:
             self._infer_open_trials()
         self._open_journal()
         self._register_trials(event.can_reopen)
-        may_be_behind = {*self._state.unfinished, *search.searcher.open_trials, *added}
+        owe_a_save = [
+            t for t, record in self._state.trials.items() if record.saved_iteration < record.save_at
+        ]
+        may_be_behind = {*self._state.unfinished, *owe_a_save, *search.searcher.open_trials, *added}
         trials = search.trials.values()
         search.emit(
             ReadLogs([t.trial_id for t in trials if t.trial_id in may_be_behind or not t.is_finished])

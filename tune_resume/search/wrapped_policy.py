@@ -31,11 +31,10 @@ class WrappedPolicy(Policy):
         self._decisions: dict[str, Decision] = {}  # each PAUSE or STOP, until the trial's next new result
         self._exploits: dict[str, Exploit] = {}
         self._unsaved_pauses: set[str] = set()  # left by the last driver
-        self._needs_save = False
 
     def on_trial_added(self, trial_id: str) -> None:
         self._open_trials.add(trial_id)
-        self._needs_save = True
+        self.needs_save = True
 
     # Results
 
@@ -51,7 +50,7 @@ class WrappedPolicy(Policy):
 
     def on_scheduler_decided(self, event: SchedulerDecided) -> Decision:
         search, trial_id = self.search, event.trial_id
-        self._needs_save = True
+        self.needs_save = True
         self._decisions.pop(trial_id, None)
         if event.decision is Decision.STOP:
             self._decisions[trial_id] = Decision.STOP
@@ -83,7 +82,7 @@ class WrappedPolicy(Policy):
         if trial_id in self._open_trials:
             self._open_trials.remove(trial_id)
             self._decisions.pop(trial_id, None)
-            self._needs_save = True
+            self.needs_save = True
             self.search.emit(CompleteInScheduler(trial_id, result))
 
     # Starting trials
@@ -125,13 +124,10 @@ class WrappedPolicy(Policy):
 
     # Saving and resuming
 
-    def save_if_needed(self) -> None:
-        if self._needs_save:
-            progress = {t: replace(self.search.restarts.progress_of(t)) for t in self._open_trials}
-            self.search.emit(
-                SaveScheduler(SavedScheduler(progress, dict(self._decisions), dict(self._exploits)))
-            )
-            self._needs_save = False
+    def save(self) -> None:
+        progress = {t: replace(self.search.restarts.progress_of(t)) for t in self._open_trials}
+        self.search.emit(SaveScheduler(SavedScheduler(progress, dict(self._decisions), dict(self._exploits))))
+        self.needs_save = False
 
     def replay_logs(self, event: LogsRead) -> None:
         search, saved = self.search, event.scheduler or SavedScheduler()
@@ -158,6 +154,9 @@ class WrappedPolicy(Policy):
         for row in log.rows:
             if not row.get("done"):
                 self.search.searcher.report_result(trial_id, row["training_iteration"], [row])
-        if self._decisions.get(trial_id) is Decision.STOP or log.last_result.get("done"):
-            last = {"training_iteration": 0, **log.last_result}
+        # Ray's last result is an earlier one if the trial was running again for its last checkpoint.
+        last = next(
+            (row for row in log.rows if row.get("done")), {"training_iteration": 0, **log.last_result}
+        )
+        if last.get("done") or self._decisions.get(trial_id) is Decision.STOP:
             self.search.end_on_result(trial_id, last, self.outcome(trial_id))

@@ -26,6 +26,7 @@ class BracketEntry:
     rung: int = 0  # the highest that it was promoted to
     scores_used: int = 0  # how many of its scores have been passed to their rungs
     dropped: bool = False
+    scores_at_end: int | None = None  # how many it had when it ended; a later one is not ranked
 
     @property
     def at_rung(self) -> bool:
@@ -73,13 +74,19 @@ class Bracket:
 
     def expect(self, entry: BracketEntry) -> None:
         """Wait for the entry's score at its rung, or rank it if it has that score already."""
-        if entry.scores_used <= entry.rung:
+        will_not_come = entry.scores_at_end is not None and entry.scores_at_end <= entry.rung
+        if entry.scores_used <= entry.rung and not will_not_come:
             self.rungs[entry.rung].expected.add(entry)
             self.rank(entry)
 
     def withdraw(self, entry: BracketEntry) -> None:
-        """Stop waiting for the entry. A score that is already ranked stays ranked."""
+        """Stop waiting for the entry. The scores that it already has still count."""
+        entry.scores_at_end = len(entry.scores)
         self.rungs[entry.rung].expected.discard(entry)
+
+    def readmit(self, entry: BracketEntry) -> None:
+        entry.scores_at_end = None
+        self.expect(entry)
 
     def rank(self, entry: BracketEntry) -> None:
         """Pass the entry's score to its rung, if it has one there. A withdrawn entry is not ranked."""
@@ -90,7 +97,7 @@ class Bracket:
         if entry in rung.expected:
             rung.expected.remove(entry)
             rung.waiting.add(entry)
-            bisect.insort(rung.ranking, entry, key=lambda other: self._sort_key(other, index))
+            bisect.insort(rung.ranking, entry, key=lambda e: self._sort_key(e, e.scores[index].value))
 
     def promote(self, entry: BracketEntry) -> None:
         self.rungs[entry.rung].waiting.remove(entry)
@@ -112,8 +119,14 @@ class Bracket:
             may_arrive = max(0, min(promotions - rung.promoted, may_arrive + len(rung.waiting)))
         return []
 
-    def _sort_key(self, entry: BracketEntry, rung: int) -> tuple[bool, float, int]:
-        value = entry.scores[rung].value
+    def would_lose(self, entry: BracketEntry, rung: int, value: float | None) -> bool:
+        """Whether enough better scores are known at the rung to take all its promotions."""
+        key = self._sort_key(entry, value)
+        rivals = [e for e in self.entries if len(e.scores[: e.scores_at_end]) > rung]
+        better = sum(self._sort_key(rival, rival.scores[rung].value) < key for rival in rivals)
+        return better >= self.spec.sizes[rung + 1]
+
+    def _sort_key(self, entry: BracketEntry, value: float | None) -> tuple[bool, float, int]:
         return value is None, self._sign * (value or 0.0), entry.order
 
 

@@ -180,8 +180,17 @@ class HyperBandPolicy(Policy):
     # Resuming
 
     def replay_logs(self, event: LogsRead) -> None:
+        last_results = []
         for trial_id, log in event.logs.items():
-            self._replay_log(trial_id, log)
+            results = self._results_so_far(trial_id, log)
+            if results and results[-1].get("done"):
+                last_results.append((trial_id, results.pop()))
+            for result in results:
+                self._replay_result(trial_id, result)
+        for trial_id, result in last_results:  # after the others, which show why each was the last
+            if self._must_have_met_stop_condition(trial_id, result):
+                self.search.end_on_result(trial_id, result, self.outcome(trial_id))
+            self._replay_result(trial_id, result)
         for trial_id in event.logs:
             if self.search.trials[trial_id].status is Status.ERROR:
                 self.state.end(trial_id, "failed", UNKNOWN_FAILURE)
@@ -193,15 +202,30 @@ class HyperBandPolicy(Policy):
             if entry.dropped and last["training_iteration"] > entry.scores[entry.rung].iteration:
                 raise self._cannot_rebuild(trial_id, "trained on past a rung at which it should have stopped")
             if last.get("done") and not entry.dropped:
-                self.search.end_on_result(trial_id, last, self.outcome(trial_id), must_save=entry.is_finalist)
+                # Its promotion to the last rung may not be certain yet, if the journal was lost.
+                must_save = entry.is_finalist or len(entry.scores) == len(entry.bracket.rungs)
+                self.search.end_on_result(trial_id, last, self.outcome(trial_id), must_save)
 
-    def _replay_log(self, trial_id: str, log: TrialLog) -> None:
+    def _results_so_far(self, trial_id: str, log: TrialLog) -> list[Result]:
         """A power cut can lose rows that the journal has, and a cut journal scores that the log has."""
         results = {int(row["training_iteration"]): row for row in [*self._ranked_rows(trial_id), *log.rows]}
         self._check_log_is_complete(trial_id, log, results)
-        for iteration in sorted(results):
-            self.search.restarts.mark_seen(trial_id, *self.search.position(results[iteration]))
-            self._record_result(trial_id, {"config": log.config, **results[iteration]})
+        return [{"config": log.config, **results[iteration]} for iteration in sorted(results)]
+
+    def _replay_result(self, trial_id: str, result: Result) -> None:
+        self.search.restarts.mark_seen(trial_id, *self.search.position(result))
+        self._record_result(trial_id, result)
+
+    def _must_have_met_stop_condition(self, trial_id: str, result: Result) -> bool:
+        """Ray logs `done` for that and for a drop alike. Such a trial must not take a promotion.
+
+        At the last rung there is none to take. A result that passes several rungs may have taken one.
+        """
+        entry, (_, time) = self.state.entries[trial_id], self.search.position(result)
+        rungs = [] if time is None else self.state.new_rungs(trial_id, time)
+        if len(rungs) != 1 or rungs[0] == len(entry.bracket.rungs) - 1:
+            return False
+        return not entry.bracket.would_lose(entry, rungs[0], as_number(result.get(self._settings.metric)))
 
     def _ranked_rows(self, trial_id: str) -> list[Result]:
         """The trial's scores in the journal, as results."""

@@ -79,14 +79,12 @@ class HyperBandState(SearchState):
                 bracket.rank(entry)
             case Promoted():
                 bracket.promote(entry)
-                if entry.trial not in self.unfinished:
-                    bracket.withdraw(entry)
             case Dropped():
                 bracket.drop(entry)
             case Ended():
                 bracket.withdraw(entry)
             case Revived() | Replaced():
-                bracket.expect(entry)
+                bracket.readmit(entry)
             case _:
                 return
         self._changed_brackets[bracket] = None
@@ -99,11 +97,15 @@ class HyperBandState(SearchState):
         bracket = self._open_bracket()
         self.record(Admitted(trial, tag, folder, bracket.number if bracket else len(self.brackets)))
 
-    def report(self, trial: str, iteration: int, time: float, score: float | None) -> list[int]:
-        """Record the result at each rung that it reaches for the first time, and return those rungs."""
+    def new_rungs(self, trial: str, time: float) -> list[int]:
+        """The rungs that a result at this time reaches, and at which the trial has no score yet."""
         entry = self.entries[trial]
         times = entry.bracket.spec.times
-        reached = [rung for rung in range(len(entry.scores), len(times)) if time >= times[rung]]
+        return [rung for rung in range(len(entry.scores), len(times)) if time >= times[rung]]
+
+    def report(self, trial: str, iteration: int, time: float, score: float | None) -> list[int]:
+        """Record the result at each new rung, and return those rungs."""
+        reached = self.new_rungs(trial, time)
         for rung in reached:
             self.record(RungReached(trial, rung, score, time, iteration))
         return reached
