@@ -6,10 +6,17 @@ LOCAL = $(BIN)/python examples/local_ray.py
 TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
 
-.PHONY: test test-extra demo lint soak bench compat compat-short install-check docs-check
+.PHONY: test test-fast test-extra test-frameworks demo lint soak bench compat compat-short install-check docs-check
 
 test: .venv/dev
 	$(BIN)/pytest -q
+
+# No cluster, no browser and no fresh process that imports torch.
+test-fast: .venv/dev
+	$(BIN)/pytest -q -m 'not soak and not extra and not docs and not slow' -k 'not on_ray'
+
+test-frameworks: .venv-frameworks/ready
+	.venv-frameworks/bin/pytest -q tests/frameworks $(ONLY)
 
 test-extra: .venv/dev
 	$(BIN)/pytest -q -m extra
@@ -33,7 +40,7 @@ bench: .venv/bench
 	$(LOCAL) $(BIN)/python -m benchmarks.run_all
 
 # The fault tests on the oldest and the newest Ray, then checkpoints written under each opened under the other.
-FAULT_TESTS = -m 'not soak' tests/cluster tests/trial tests/compat tests/frozen
+FAULT_TESTS = -m 'not soak' tests/cluster tests/driver tests/trial tests/compat tests/frozen
 compat: .venv-oldest/ready .venv-newest/ready
 	.venv-oldest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
 	.venv-newest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
@@ -56,6 +63,11 @@ install-check: .venv/dev
 
 .venv/bench: .venv/dev
 	$(BIN)/pip install -q $(TORCH) matplotlib transformers
+	touch $@
+
+.venv-frameworks/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH) -e '.[frameworks]'
 	touch $@
 
 OLDEST_PYTHON ?= $(PYTHON)

@@ -19,6 +19,7 @@ from tune_resume.storage.records import (
 
 # An object store cannot append, so there the open segment is put again, and kept short.
 REMOTE_SEGMENT_RECORDS = 200
+_FIELDS = {kind: field_names(event_type) | {"n", "kind"} for kind, event_type in EVENT_TYPES.items()}
 
 
 @dataclass
@@ -63,7 +64,7 @@ def _refuse_unknown_event(record: Record, segment: StoragePath) -> None:
     kind = record.get("kind")
     if isinstance(kind, str):  # no release writes any other; the replay reports it
         refuse_unknown("kind of record", [kind], EVENT_TYPES, segment)
-        refuse_unknown("field", record, field_names(EVENT_TYPES[kind]) | {"n", "kind"}, segment)
+        refuse_unknown("field", record, _FIELDS[kind], segment)
 
 
 def _segments(folder: StoragePath) -> list[str]:

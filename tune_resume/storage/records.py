@@ -1,7 +1,6 @@
 """Records: one-line JSON objects that carry their own checksum and format version."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -65,7 +64,6 @@ def refuse_unknown(noun: str, found: Iterable[str], known: Collection[str], what
             )
 
 
-@functools.cache
 def field_names(dataclass_type: type) -> frozenset[str]:
     return frozenset(field.name for field in dataclasses.fields(dataclass_type))
 
