@@ -17,6 +17,9 @@ from ray.tune.search.bohb import TuneBOHB
 
 import tune_resume
 from tests.cluster import trainables
+from tests.compat.missing_names import hide
+from tune_resume.search.journal import Journal
+from tune_resume.tune.private import names
 
 
 class Listed(Searcher):
@@ -30,8 +33,9 @@ class Listed(Searcher):
         return True
 
     def suggest(self, trial_id):
-        if not self.left:
-            return None
+        if not self.left:  # as some searchers do, it says that it has finished only once its trials have
+            ended = [what for what in self.heard if what[1] in ("complete", "error")]
+            return Searcher.FINISHED if len(ended) == len(self.q_of) else None
         self.q_of[trial_id] = self.left.pop(0)
         return {"q": self.q_of[trial_id]}
 
@@ -160,6 +164,17 @@ def die_deleting(name, delete, fs, fs_path):
     return os.kill(os.getpid(), signal.SIGKILL)
 
 
+def fail_to_journal(kind):
+    append = Journal.append
+
+    def failing_append(journal, events):
+        if any(event.kind == kind for event in events):
+            raise OSError("a planted full disk")
+        append(journal, events)
+
+    Journal.append = failing_append
+
+
 def main(stage, address, environment, log):
     stage = Path(stage)
     with open(log, "a") as file:
@@ -175,6 +190,10 @@ def main(stage, address, environment, log):
         checkpoint_manager._delete_fs_path = partial(
             die_deleting, plan["dies_deleting"], checkpoint_manager._delete_fs_path
         )
+    if plan.get("lacks_optional_names"):
+        names.names_of = hide([entry for entry in names.DRIVER_NAMES if not entry.required])
+    if plan.get("fails_to_journal"):
+        fail_to_journal(plan["fails_to_journal"])
     ray.init(address=address)
     try:
         analysis, searcher = search(plan, stage)

@@ -20,9 +20,12 @@ NINE_END_AT = {0: 9, 1: 3, 2: 3, **dict.fromkeys(range(3, 9), 1)}
 FOURTEEN = [*NINE, 10, 11, 14, 13, 12]
 FOURTEEN_END_AT = {**NINE_END_AT, 10: 9, 11: 9, 12: 3, 13: 3, 14: 3}
 
-# Importing Ray takes seconds, so drivers are forked from a process that has done it.
+# Importing Ray takes seconds, as does the torch that its TensorBoard logger imports. So drivers are
+# forked from a process that has done it.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.cluster.driver", "tune_resume.tune.driver.schedulers"])
+PROCESSES.set_forkserver_preload(
+    ["tests.cluster.driver", "tune_resume.tune.driver.schedulers", "tensorboardX"]
+)
 
 
 class Study:
@@ -90,8 +93,8 @@ class Study:
     def redone(self):
         return sorted((self.steps - Counter(set(self.steps))).elements())
 
-    def facts(self, kind):
-        return [fact for fact in read_journal(self.experiment).records if fact["kind"] == kind]
+    def events(self, kind):
+        return [record for record in read_journal(self.experiment).records if record["kind"] == kind]
 
     def rows(self, trial):
         return list(map(json.loads, (self.experiment / trial["folder"] / "result.json").read().splitlines()))

@@ -28,11 +28,11 @@ def test_a_node_is_lost_mid_search(tmp_path):
     done = Study(tmp_path, cluster.address, faults=faults, every=1, qs=[0, 1, 2], scheduler="SafeHyperBand")
     try:
         driver = done.start()
-        wait_until(lambda: done.facts("admitted"), driver)  # so that the driver belongs to the head node
+        wait_until(lambda: done.events("admitted"), driver)  # so that the driver belongs to the head node
         nodes = [cluster.add_node(num_cpus=1) for _ in range(2)]
         wait_until(lambda: {(0, 3), (1, 3)} <= done.steps.keys(), driver)
         cluster.remove_node(nodes[0], allow_graceful=False)
-        wait_until(lambda: done.facts("recovered"), driver)
+        wait_until(lambda: done.events("recovered"), driver)
         (tmp_path / "steps").write_text((tmp_path / "steps").read_text() + "99 0\n")
         done.wait(driver)
     finally:

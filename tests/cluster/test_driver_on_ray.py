@@ -28,7 +28,7 @@ def journal_of(study):
 def test_killed_early_then_mid_rung_then_with_only_the_winner_left(study, tuner):
     faults = [kill_at(1, 1), kill_at(2, 3), kill_at(0, 7)]
     done = study(faults=faults, every=1, searcher="listed", tuner=tuner, num_to_keep=1 if tuner else None)
-    assert len(done.run(KILLED).facts("admitted")) < 9
+    assert len(done.run(KILLED).events("admitted")) < 9
     done.resume(KILLED).resume(KILLED).resume()
     done.assert_ends_right(at_most_redone=3 * IN_FLIGHT).assert_searcher_heard_all_once()
     assert done.audit()[0] == 0
@@ -36,7 +36,7 @@ def test_killed_early_then_mid_rung_then_with_only_the_winner_left(study, tuner)
 
 def test_killed_with_two_brackets_open_and_the_folder_moved(study):
     done = study(qs=FOURTEEN, faults=[kill_at(10, 2, after=(0, 2))], every=1, searcher="bohb").run(KILLED)
-    assert len(done.facts("admitted")) < 14  # the rest are made after the move
+    assert len(done.events("admitted")) < 14  # the rest are made after the move
     assert ("trial-stranded", "warning") in done.audit()[1]
     moved = done.stage / "elsewhere [é]" / "renamed"
     moved.parent.mkdir()

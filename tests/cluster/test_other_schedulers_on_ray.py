@@ -38,9 +38,9 @@ def test_under_pbt_a_crash_undoes_no_exploit_and_mutations_take_effect(study, sy
     done = study(
         scheduler="pbt", scheduler_arguments={"synch": synch}, trainable="Climber", qs=[0, 4], every=1
     )
-    assert done.run(KILLED, faults=faults, stop={"training_iteration": 12}).facts("lineage")
+    assert done.run(KILLED, faults=faults, stop={"training_iteration": 12}).events("lineage")
     done.resume().assert_faults_fired()
-    assert not done.facts("restart")
+    assert not done.events("restart")
     rows = done.rows(min(done.ending["trials"], key=lambda trial: trial["id"]))[first - 1 :]
     donors_height, rate = 5 * (first - 1), rows[0]["rate"]
     assert rate in (4, 6)

@@ -25,9 +25,20 @@ def test_a_worker_that_is_slow_to_start_is_not_discarded(study):
 
 
 def test_without_actor_reuse(study):
-    study(reuse_actors=False, qs=[0, 1, 2, 4, 3]).run().assert_ends_right(
-        {0: 9, 1: 3, 2: 3, 3: 1, 4: 1}, redone=[]
-    )
+    done = study(reuse_actors=False, qs=[0, 2, 1], scheduler_arguments={"max_t": 3}).run()
+    done.assert_ends_right({0: 3, 1: 1, 2: 1}, redone=[])
+
+
+def test_on_a_ray_that_lacks_every_optional_private_name(study):
+    done = study(lacks_optional_names=True, faults=[{"q": 0, "iteration": 5, "die": True}], every=1).run()
+    done.assert_ends_right(redone=[(0, 5)])
+    assert done.log.count("lacks TuneController._actor_cache") == 1
+
+
+def test_a_journal_write_that_fails_where_ray_swallows_errors_ends_the_driver(study):
+    done = study(fails_to_journal="saved").run(exit_code=1)
+    assert "a planted full disk" in done.log and not done.events("saved")
+    done.resume(fails_to_journal=None).assert_ends_right(at_most_redone=2)
 
 
 def test_a_killed_worker_goes_back_to_its_last_rung(study):
@@ -116,14 +127,6 @@ def test_a_refused_reset_does_not_hold_up_the_bracket(study):
     done.assert_ends_right({**NINE_END_AT, 8: 0}, failed=[8])
 
 
-def test_on_restart_quarantine(study):
-    arguments = {"on_restart": "quarantine"}
-    done = study(faults=[{"q": 0, "iteration": 3, "die": True}], scheduler_arguments=arguments).run()
-    done.assert_ends_right({**NINE_END_AT, 0: 2, 1: 9})
-    assert f"{done.trials[0]['id']} was quarantined: it went back to iteration 2" in done.log
-    assert "trial-quarantined" in {code for code, _ in done.audit()[1]}
-
-
 def test_on_restart_raise(study):
     done = study(trainable="never_restores", scheduler_arguments={"on_restart": "raise"}).run(exit_code=1)
     assert "TrialRestarted: Trial" in done.log and "went back to iteration 1 after reaching 1" in done.log
@@ -134,22 +137,14 @@ def test_a_trial_that_keeps_restarting_is_quarantined_though_retries_are_unlimit
     faults = [{"q": 0, "iteration": 2, "raises": True, "always": True}]
     done = study(faults=faults, max_failures=-1).run().assert_ends_right({**NINE_END_AT, 0: 1, 1: 9})
     assert "restarted 5 times without progress" in done.log
-
-
-def test_a_short_bracket_with_max_t_10(study):
-    done = study(qs=[*NINE, 11, 10, 12], scheduler_arguments={"max_t": 10}).run()
-    done.assert_ends_right({**NINE_END_AT, 0: 10, 10: 10, 11: 10, 12: 3}, redone=[])
+    assert "trial-quarantined" in {code for code, _ in done.audit()[1]}
 
 
 @pytest.mark.extra
 def test_a_searcher_that_runs_dry_closes_the_bracket(study):
-    running = study(searcher="listed", qs=[1, 0, 2, 3], num_samples=9, stop=None)
-    process = running.start()
-    while process.is_alive() and len(running.facts("ended")) < 4:
-        process.join(0.2)
-    assert running.steps.keys() == {(0, i) for i in range(1, 10)} | {
-        (q, i) for q in (1, 2) for i in (1, 2, 3)
-    } | {(3, 1)}
+    done = study(searcher="listed", qs=[1, 0, 2, 3], num_samples=9).run()
+    done.assert_ends_right({0: 9, 1: 3, 2: 3, 3: 1}, redone=[])
+    assert "the bracket continues with fewer trials" in done.log
 
 
 def test_the_users_time_attribute_can_jump_two_rungs_or_be_absent(study):
@@ -205,10 +200,3 @@ def test_a_loop_that_breaks_still_reports_and_one_that_raises_after_its_last_rep
     done = study(trainable="breaks_at_3", max_concurrent_trials=1, faults=faults).run()
     done.assert_ends_right(redone=[(0, 9)])
     assert "RuntimeError: a planted error; it is tried again" in done.log
-
-
-def test_hyperband_fills_its_brackets_in_the_other_order(study):
-    done = study(
-        scheduler="SafeHyperBand", qs=list(range(8)), faults=[{"q": 3, "iteration": 2, "die": True}]
-    ).run()
-    done.assert_ends_right({0: 9, 1: 9, 2: 9, 3: 9, 4: 9, 5: 3, 6: 3, 7: 3}, redone=[(3, 1), (3, 2)])

@@ -85,11 +85,12 @@ class Driver:
 
     def start(self):
         if self.storage.snapshot is None:
-            self.send(events.DriverStarted(self.storage.journal))
+            self.send(events.DriverStarted(self.storage.journal, asked_to_resume=True))
+            self.is_listening = True
         else:
             self.resume()
-        self.is_listening = True
-        self.tick()
+            self.is_listening = True
+            self.tick()
 
     def resume(self):
         trials, searcher, failed_fast = self.storage.snapshot
@@ -261,7 +262,11 @@ class Driver:
 
     def ForgetMissingCheckpoints(self, command):
         trial = self.trials[command.trial_id]
-        trial.checkpoint = max(self.storage.checkpoints[trial.id].items(), default=None)
+        if trial.checkpoint and trial.checkpoint[0] not in self.storage.checkpoints[trial.id]:
+            trial.checkpoint = None
+
+    def Abort(self, command):
+        raise command.error
 
     def Exit(self, command):
         raise DriverEnded
@@ -297,8 +302,7 @@ class Driver:
         for trial_id in self.staged_logs:
             self.storage.logs[trial_id] = list(self.staged_logs[trial_id])
         trials = [replace(trial) for trial in self.trials.values()]
-        # Ray cannot load a snapshot that holds no trial.
-        self.storage.snapshot = (trials, self.searcher.copy(), self.has_failed_fast) if trials else None
+        self.storage.snapshot = trials, self.searcher.copy(), self.has_failed_fast
         self.send(events.SnapshotStored())
 
     def SaveSearcher(self, command):

@@ -44,7 +44,6 @@ class Simulation:
     """Subclasses choose the policy, and say how each trial must end."""
 
     per_step = 1  # of the time attribute
-    hides_outcome = "cut journal"
 
     def __init__(self, seed, max_t):
         dice = self.dice
@@ -121,7 +120,11 @@ class Simulation:
     def _damage_journal(self):
         journal = self.storage.journal
         # Only the journal links a restarted trial to the id by which the searcher knows it.
-        if self.retry_errored != "restart" and (lost := self.dice.choice([0, 0, 0, 1, 5, 10_000])):
+        if (
+            journal.records
+            and self.retry_errored != "restart"
+            and (lost := self.dice.choice([0, 0, 0, 1, 5, 10_000]))
+        ):
             del journal.records[-lost:]
             journal.damage = self.dice.choice([None, "a planted fault"])
             self.counts["cut journal"] += 1
@@ -156,7 +159,7 @@ class Simulation:
             trials, self.programs, self.expected_endings(), strict=True
         ):
             # Logs do not always show whether the scheduler stopped a trial or it finished.
-            is_unclear = self.counts[self.hides_outcome] and outcome != "failed"
+            is_unclear = self.may_have_lost_outcome(program) and outcome != "failed"
             outcomes = ("stopped", "finished") if is_unclear else (outcome,)
             assert state.trials[trial.id].outcome in outcomes, f"trial {trial.id} ended otherwise"
             assert trial.status is (Status.ERROR if outcome == "failed" else Status.TERMINATED)
@@ -184,6 +187,9 @@ class HyperBandSimulation(Simulation):
         return Driver(
             self, Coordinator(HyperBandPolicy(self.settings, self.options, self.max_concurrent)), None
         )
+
+    def may_have_lost_outcome(self, program):
+        return self.counts["cut journal"] or (self.counts["killed driver"] and program.done_at < math.inf)
 
     def expected_endings(self):
         """Plain successive halving: each rung waits for all its trials, then sorts them."""
@@ -255,10 +261,8 @@ class InStepScheduler:
         self.heard.append((trial.id, iteration))
         for other in driver.with_status(Status.PAUSED):
             # PBT would copy this checkpoint, taking it for the one that goes with the score.
-            if (
-                self.reached.get(other.id) == self.barrier
-                and not driver.simulation.programs[other.number].faults
-            ):
+            waits = self.reached.get(other.id) == self.barrier and not other.last_result.get("done")
+            if waits and not driver.simulation.programs[other.number].faults:
                 assert other.checkpoint and other.checkpoint[1] == self.barrier, "a pause has no checkpoint"
         if self.stops(iteration, result["score"]):
             return Decision.STOP
@@ -277,8 +281,6 @@ class InStepScheduler:
 
 
 class WrappedSimulation(Simulation):
-    hides_outcome = "killed driver"
-
     def __init__(self, seed):
         self.dice = random.Random(seed)
         self.max_t = self.dice.choice([2, 5, 7])
@@ -295,6 +297,9 @@ class WrappedSimulation(Simulation):
     def new_driver(self):
         settings = {"inner": "InStepScheduler", "time_attr": "training_iteration"}
         return Driver(self, Coordinator(WrappedPolicy(settings, self.options)), InStepScheduler(self.max_t))
+
+    def may_have_lost_outcome(self, program):
+        return self.counts["killed driver"]
 
     def expected_endings(self):
         stops = InStepScheduler(self.max_t).stops

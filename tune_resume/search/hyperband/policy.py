@@ -77,7 +77,9 @@ class HyperBandPolicy(Policy):
         """A rung's score is the last metric that the trial has reported since the rung before."""
         metric, scores = self._settings.metric, self.state.entries[trial_id].scores
         measured_at, value = self._last_metric.get(trial_id, (-1, None))
-        has_metric = measured_at > (scores[-1].iteration if scores else -1)
+        # A cut journal can hold this very result at only some of the rungs that it passed.
+        rung_before = max((score.iteration for score in scores if score.iteration < iteration), default=-1)
+        has_metric = measured_at > rung_before
         score = as_number(value) if has_metric else None
         if not self.state.report(trial_id, iteration, time, score):
             return

@@ -1,0 +1,57 @@
+import pytest
+
+from tune_resume.experiment import driver_files
+from tune_resume.storage.path import StoragePath
+from tune_resume.tune.driver.file_syncer import DriverFileSyncer
+
+SNAPSHOT = "experiment_state-2030-01-01_00-00-00.json"
+SEARCHER = "searcher-state-2030-01-01_00-00-00.pkl"
+
+
+@pytest.fixture
+def folders(tmp_path):
+    staging, stored = tmp_path / "staging", tmp_path / "stored"
+    for folder in (staging, stored):
+        (folder / "trial").mkdir(parents=True)
+    return staging, stored
+
+
+def syncer_for(staging, stored, on_snapshot=lambda: None):
+    return DriverFileSyncer(staging, StoragePath.at(stored), SNAPSHOT, on_snapshot)
+
+
+def test_the_snapshot_is_stored_last_and_kept_with_the_files_that_go_with_it(folders, monkeypatch):
+    staging, stored = folders
+    (stored / "tuner.pkl").write_bytes(b"tuner")
+    (staging / "experiment_state-2029-01-01_00-00-00.json").write_bytes(b"an earlier driver's")
+    order, write = [], StoragePath.write
+    syncer = syncer_for(staging, stored, lambda: order.append("told"))
+    for name in (SNAPSHOT, SEARCHER):
+        (staging / name).write_bytes(name.encode())
+    monkeypatch.setattr(StoragePath, "write", lambda path, data: (order.append(path.name), write(path, data)))
+    syncer.sync_up()
+    assert order[-3:] == [SEARCHER, SNAPSHOT, "told"]
+    assert set(driver_files.kept(StoragePath.at(stored))) == {SNAPSHOT, SEARCHER, "tuner.pkl"}
+    assert [path.name for path in stored.glob("experiment_state-*")] == [SNAPSHOT]
+
+
+def test_a_cut_log_is_continued_from_its_last_complete_line(folders):
+    staging, stored = folders
+    (stored / "trial/result.json").write_bytes(b'{"a": 1}\n{"a": ')
+    (staging / "trial/progress.csv").write_bytes(b"left by an earlier driver\n")
+    syncer = syncer_for(staging, stored)
+    assert syncer.fetch_logs("trial") == b'{"a": 1}\n'
+    with (staging / "trial/result.json").open("ab") as log:
+        log.write(b'{"a": 2}\n')
+    syncer.publish_logs("trial")
+    assert (stored / "trial/result.json").read_bytes() == b'{"a": 1}\n{"a": 2}\n'
+    assert not (stored / "trial/progress.csv").exists()
+
+
+def test_a_file_that_is_no_log_is_replaced_and_not_appended_to(folders):
+    staging, stored = folders
+    (stored / "trial/params.json").write_bytes(b'{"rate": 1}')
+    syncer = syncer_for(staging, stored)
+    (staging / "trial/params.json").write_bytes(b'{"rate": 2.5}')
+    syncer.publish_logs("trial")
+    assert (stored / "trial/params.json").read_bytes() == b'{"rate": 2.5}'
