@@ -33,8 +33,6 @@ def examples_of(name, namespace):
 def test_the_docstring_has_arguments_errors_and_an_example(name):
     found = find(name)
     text = inspect.cleandoc(found.__doc__)
-    if name in ONLY_COMPILED and "Args:" not in text:
-        pytest.xfail("its docstring is still one paragraph")
     if inspect.isclass(found) and issubclass(found, Exception):
         assert "\nArgs:\n" in text
     else:
