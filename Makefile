@@ -8,12 +8,13 @@ SEAWEED = .tools/seaweedfs/bin/weed
 
 .PHONY: test test-fast test-extra test-frameworks demo lint soak bench compat compat-short install-check docs-check
 
+# One process takes all the tests that start Ray, so only one cluster runs at a time.
 test: .venv/dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 # No cluster, no browser and no fresh process that imports torch.
 test-fast: .venv/dev
-	$(BIN)/pytest -q -m 'not soak and not extra and not docs and not slow' -k 'not on_ray'
+	$(BIN)/pytest -q -m 'not soak and not extra and not docs and not slow' -k 'not on_ray' -n 2
 
 test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest -q tests/frameworks $(ONLY)

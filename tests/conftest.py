@@ -2,6 +2,8 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from examples.local_ray import loopback_only
 
 # Ray reads some of these once, on import, and a folder's own conftest can load before `pytest_configure`.
@@ -13,3 +15,12 @@ os.environ["KERAS_BACKEND"] = "torch"
 
 def pytest_configure(config):
     config.add_cleanup(ENVIRONMENT.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A test that starts a cluster has `on_ray` in its name or its file's."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            if "on_ray" in item.nodeid:
+                item.add_marker(pytest.mark.xdist_group("ray"))

@@ -6,11 +6,12 @@ import json
 import multiprocessing
 import os
 import subprocess
-import sys
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
 
 from tests.cluster import driver
 from tests.cluster.trainables import undisturbed
+from tune_resume import cli
 from tune_resume.search.journal import read_journal
 from tune_resume.storage.path import StoragePath
 
@@ -62,8 +63,9 @@ class Study:
 
     def command(self, name, *arguments):
         address = self.plan["experiment"] + self.plan.get("storage_query", "")
-        command = [sys.executable, "-m", "tune_resume", name, address, *arguments]
-        return subprocess.run(command, capture_output=True, text=True)
+        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+            code = cli.main([name, address, *arguments])
+        return subprocess.CompletedProcess(name, code, out.getvalue(), err.getvalue())
 
     @property
     def experiment(self):

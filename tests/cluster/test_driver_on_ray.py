@@ -58,9 +58,12 @@ def test_killed_while_ray_deletes_a_plain_trainables_only_other_checkpoint(study
     assert len(list(done.stage.glob("results/exp/*/checkpoint_*"))) == 9
 
 
-def test_a_function_with_loop(study):
-    done = study(trainable="with_loop", faults=[kill_at(1, 3)]).run(KILLED).resume()
-    done.assert_ends_right(at_most_redone=IN_FLIGHT)
+def test_a_function_with_loop_resumes_from_what_gc_has_left(study):
+    done = study(trainable="with_loop", faults=[kill_at(2, 3)]).run(KILLED)
+    before = len(list(done.stage.glob("results/exp/*/checkpoint_*")))
+    assert done.command("gc", "--apply").returncode == 0
+    assert len(list(done.stage.glob("results/exp/*/checkpoint_*"))) < before
+    done.resume().assert_ends_right(at_most_redone=IN_FLIGHT)
 
 
 @pytest.mark.extra
@@ -103,18 +106,14 @@ def test_a_failed_trial_can_be_restarted_under_tune_bohb_after_its_rung_closed(s
     assert done.ending["observations"] == {"1": 9, "3": 3, "9": 2}
 
 
-def test_a_journal_that_is_torn_then_damaged_then_gone(study):
-    faults = [kill_at(6, 1), kill_at(2, 3), kill_at(0, 7)]
-    done = study(faults=faults, every=1, searcher="listed").run(KILLED)
+def test_a_damaged_journal_is_kept_and_rebuilt_from_the_logs(study):
+    done = study(faults=[kill_at(0, 7)], every=1, searcher="listed").run(KILLED)
     journal = journal_of(done)
-    journal.write_bytes(journal.read_bytes()[:-300])
-    done.resume(KILLED)
     data = journal.read_bytes()
-    journal.write_bytes(data[:900] + b"#" + data[901:])
-    assert "(kept as journal-damaged-" in done.resume(KILLED).log
-    shutil.rmtree(journal.parent)
-    done.resume().assert_ends_right(at_most_redone=3 * IN_FLIGHT).assert_searcher_heard_all_once()
-    assert "The search has no journal. It is rebuilt" in done.log
+    journal.write_bytes(data[:900] + b"#" + data[901:-300])
+    done.resume().assert_ends_right(redone=[(0, 7)]).assert_searcher_heard_all_once()
+    assert "(kept as journal-damaged-" in done.log
+    assert len(list(journal.parents[1].glob("journal-damaged-*/*.jsonl"))) == 1
 
 
 def test_resumes_that_would_go_wrong_stop_with_a_message_until_they_are_repaired(study):
@@ -123,12 +122,6 @@ def test_resumes_that_would_go_wrong_stop_with_a_message_until_they_are_repaired
     done.run(KILLED, resume="AUTO")
     steps, experiment = done.steps, Path(done.experiment.path)
     assert "max_t was 9 and is now 27" in done.resume(1, scheduler_arguments={"max_t": 27}).log
-    shutil.copytree(experiment, whole := done.stage / "whole")
-    shutil.rmtree(journal_of(done).parent)
-    log = trial_folder(experiment, 0) / "result.json"
-    log.write_text("".join(log.read_text().splitlines(keepends=True)[1:]))
-    assert "it cannot be rebuilt from result.json" in done.resume(1, scheduler_arguments={}).log
-    shutil.copytree(whole, experiment, dirs_exist_ok=True)
     for cut in (*experiment.glob("experiment_state-*"), *experiment.glob("searcher-state-*")):
         cut.write_bytes(cut.read_bytes()[:50])
     assert "would have started a new search" in done.resume(1, scheduler_arguments={}, resume="AUTO").log
@@ -161,14 +154,6 @@ def test_a_damaged_searcher_memory_and_torn_logs(study):
     assert "searcher.memory does not match its hash" in done.resume(exit_code=1).log
     assert done.command("repair", "--apply").returncode == 0
     done.resume().assert_ends_right(redone=[(0, 7)]).assert_searcher_heard_all_once()
-
-
-def test_gc_keeps_all_that_a_resume_needs(study):
-    done = study(faults=[kill_at(2, 3)], every=1).run(KILLED)
-    before = len(list(done.stage.glob("results/exp/*/checkpoint_*")))
-    assert done.command("gc", "--apply").returncode == 0
-    assert len(list(done.stage.glob("results/exp/*/checkpoint_*"))) < before
-    done.resume().assert_ends_right(at_most_redone=IN_FLIGHT)
 
 
 def test_sigterm_saves_the_step_in_flight_and_keeps_the_users_handler(study):

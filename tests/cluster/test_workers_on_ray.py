@@ -29,20 +29,16 @@ def test_without_actor_reuse(study):
     done.assert_ends_right({0: 3, 1: 1, 2: 1}, redone=[])
 
 
-def test_on_a_ray_that_lacks_every_optional_private_name(study):
-    done = study(lacks_optional_names=True, faults=[{"q": 0, "iteration": 5, "die": True}], every=1).run()
-    done.assert_ends_right(redone=[(0, 5)])
-    assert done.log.count("lacks TuneController._actor_cache") == 1
-
-
 def test_a_journal_write_that_fails_where_ray_swallows_errors_ends_the_driver(study):
     done = study(fails_to_journal="saved").run(exit_code=1)
     assert "a planted full disk" in done.log and not done.events("saved")
     done.resume(fails_to_journal=None).assert_ends_right(at_most_redone=2)
 
 
-def test_a_killed_worker_goes_back_to_its_last_rung(study):
-    done = study(faults=[{"q": 0, "iteration": 6, "die": True}], searcher="listed").run()
+def test_a_killed_worker_goes_back_to_its_last_rung_on_a_ray_that_lacks_every_optional_name(study):
+    faults = [{"q": 0, "iteration": 6, "die": True}]
+    done = study(faults=faults, searcher="listed", lacks_optional_names=True).run()
+    assert done.log.count("lacks TuneController._actor_cache") == 1
     done.assert_ends_right(redone=[(0, 4), (0, 5), (0, 6)]).assert_searcher_heard_all_once()
     assert f"{done.trials[0]['id']} recovered: its worker died" in done.log
     assert done.audit()[0] == 0
@@ -102,12 +98,6 @@ def test_nan_and_a_trial_that_always_raises_rank_last(study):
     done.assert_ends_right({0: 1, 1: 0, 2: 1, 3: 9, 4: 3, 5: 3, 6: 1, 7: 1, 8: 1}, failed=[1])
     assert f"{done.trials[1]['id']} failed: RuntimeError: a planted error" in done.log
     assert done.ending["observations"] == {"1": 8, "3": 3, "9": 1}
-
-
-def test_a_function_that_never_restores_is_replayed(study):
-    done = study(trainable="never_restores", searcher="listed", max_concurrent_trials=1).run()
-    done.assert_ends_right().assert_searcher_heard_all_once()
-    assert (0, 1) in done.redone and "It is replayed" in done.log
 
 
 def test_a_plain_trainable_that_skipped_its_checkpoint_is_sent_back_to_it(study):

@@ -86,6 +86,14 @@ def test_on_restart_quarantine(caplog):
     assert "was quarantined: it went back to iteration 2 after reaching 2" in caplog.text
 
 
+def test_a_trial_that_never_restores_is_replayed(caplog):
+    scenario = Scenario()
+    for program in scenario.programs:
+        program.restores = False
+    assert scenario.run().check().end_at == NINE_END_AT
+    assert scenario.by_q[1].steps == [1, 1, 2, 3] and "It is replayed" in caplog.text
+
+
 def test_on_restart_raise():
     scenario = Scenario(on_restart="raise")
     scenario.by_q[0].restores = False
@@ -146,6 +154,15 @@ def test_a_lost_journal_is_rebuilt_with_the_same_endings(caplog):
     scenario.storage.journal = JournalContents()
     assert scenario.run().check().outcomes == ["finished", *["stopped"] * 8]
     assert "The search has no journal. It is rebuilt" in caplog.text
+
+
+def test_a_lost_journal_is_not_rebuilt_from_a_log_that_lacks_a_rung():
+    scenario = killed_when_the_winner_reaches(7)
+    scenario.storage.journal = JournalContents()
+    scenario.settings = replace(scenario.settings, time_attr="training_iteration")
+    del max(scenario.storage.logs.values(), key=len)[0]
+    with pytest.raises(CannotResume, match="it cannot be rebuilt from result.json: trial 0-"):
+        scenario.run()
 
 
 def test_a_resume_with_other_settings_is_refused_before_any_command():

@@ -8,7 +8,6 @@ from typing import Any
 import xxhash
 
 from tune_resume.errors import UnsupportedVersion
-from tune_resume.storage.json_data import to_json as to_json
 
 # The version of everything that the package stores. docs/formats.md says when to raise it.
 FORMAT = 2
