@@ -18,6 +18,7 @@ from tune_resume.errors import (
 
 if TYPE_CHECKING:
     from tune_resume.loop import Loop
+    from tune_resume.registration import register
     from tune_resume.state.load import load
     from tune_resume.testing.check_resume import check_resume
     from tune_resume.tune.driver.schedulers import SafeBOHB, SafeHyperBand, SafeScheduler
@@ -35,6 +36,7 @@ _LAZY_MODULES = {
     "SafeScheduler": "tune.driver.schedulers",
     "check_resume": "testing.check_resume",
     "load": "state.load",
+    "register": "registration",
 }
 
 __all__ = [
@@ -55,6 +57,7 @@ __all__ = [
     "UnsupportedVersion",
     "check_resume",
     "load",
+    "register",
 ]
 
 

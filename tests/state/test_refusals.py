@@ -25,7 +25,7 @@ CASES = {
         lambda: DataLoader(range(4), num_workers=1, persistent_workers=True),
         "persistent_workers=False",
     ),
-    "connection": (lambda: sqlite3.connect(":memory:"), "__getstate__"),
+    "connection": (lambda: sqlite3.connect(":memory:"), "tune_resume.register"),
 }
 
 

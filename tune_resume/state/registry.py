@@ -16,6 +16,7 @@ from tune_resume.state.handlers import (
     numerical,
     objects,
     process,
+    registered,
     torch_modules,
     torch_tensors,
 )
@@ -25,6 +26,7 @@ from tune_resume.state.handlers.base import Handler, Registration
 BUILT_IN = [
     *containers.REGISTRATIONS,
     *objects.REGISTRATIONS,
+    *registered.REGISTRATIONS,
     *process.REGISTRATIONS,
     *numerical.REGISTRATIONS,
     *torch_tensors.REGISTRATIONS,
@@ -67,7 +69,14 @@ class Registry:
             table[key] = value
         self._cached_lookup.cache_clear()
 
+    def add_functions(self, cls: type, functions: registered.StateFunctions) -> None:
+        """What `tune_resume.register` was given."""
+        registered.REGISTERED.functions[cls] = functions
+        self._cached_lookup.cache_clear()
+
     def _find_for_type(self, cls: type) -> Handler:
+        if registered.REGISTERED.functions_for(cls):
+            return registered.REGISTERED
         if cls in self._by_exact_type:
             return self._by_exact_type[cls]
         for base, handler in self._by_base_class.items():

@@ -2,13 +2,14 @@
 
 import random
 import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from tune_resume.state import gradients
+from tune_resume.state.imports import ImportHook
 
 
 def seed_everything(seed: int) -> None:
@@ -27,34 +28,20 @@ def seed_everything(seed: int) -> None:
         sys.meta_path.insert(0, _SeedTorchOnImport(seed))
 
 
-class _SeedTorchOnImport:
-    """An import hook: it lets the usual finders locate torch, and seeds torch once that has loaded."""
-
+class _SeedTorchOnImport(ImportHook):
     def __init__(self, seed: int) -> None:
-        self._seed, self._searching = seed, False
+        super().__init__("torch", self._seed_after_import)
+        self._seed = seed
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True  # `find_spec` below asks this hook again
-        try:
-            spec: Any = find_spec(name)
-        finally:
-            self._searching = False
-        if spec:
-            load_module = spec.loader.exec_module
-
-            def load_and_seed(torch: Any) -> None:
-                # Importing torch draws from Python's generator. Undo that, so that the numbers do not
-                # depend on whether torch was imported already.
-                before = random.getstate()
-                load_module(torch)
-                random.setstate(before)
-                torch.manual_seed(self._seed)
-                gradients.install_optimizer_hook()
-
-            spec.loader.exec_module = load_and_seed
-        return spec
+    @contextmanager
+    def _seed_after_import(self) -> Iterator[None]:
+        # Importing torch draws from Python's generator. Undo that, so that the numbers do not depend on
+        # whether torch was imported already.
+        before = random.getstate()
+        yield
+        random.setstate(before)
+        sys.modules["torch"].manual_seed(self._seed)
+        gradients.install_optimizer_hook()
 
 
 _KERAS_GENERATOR = "global_seed_generator"

@@ -21,6 +21,7 @@ from tune_resume.state.rng import get_rng_state, set_rng_state
 from tune_resume.storage.json_data import to_json
 from tune_resume.storage.path import StoragePath
 from tune_resume.testing.compare import result_differences, state_differences
+from tune_resume.tune.worker.registrations import Registrations
 from tune_resume.tune.worker.trainable import ResumableTrainable
 
 # Ray's own result keys that differ between any two runs.
@@ -120,7 +121,7 @@ def _run(cls: Any, config: dict[str, Any], steps: int, folder: Path, run: str) -
 
 
 def _pickle_job(cls: type, config: dict[str, Any], steps: int, folder: Path) -> bytes:
-    job = (cls, config, steps, folder)
+    job = (cls, config, steps, folder, Registrations())
     module = sys.modules[cls.__module__]
     top_package = module.__name__.partition(".")[0]
     if module.__name__ == "__main__" or PathFinder.find_spec(top_package):
@@ -167,7 +168,7 @@ def _message(cls: type, step: int, saved_at: int, differences: list[str]) -> str
 
 
 def _main() -> None:
-    cls, config, steps, folder = pickle.load(sys.stdin.buffer)
+    cls, config, steps, folder, _ = pickle.load(sys.stdin.buffer)
     results = _run(cls, config, steps, folder, "resumed")
     (folder / _RESULTS_FILE).write_bytes(pickle.dumps(results))
 

@@ -28,6 +28,7 @@ from tune_resume.state.handlers.base import (
 from tune_resume.state.names import ABSENT
 
 LIVE_ITERATOR = "is a live iterator, whose position cannot be saved. Create it again in each step"
+USE_REGISTER = "Call tune_resume.register(cls, get_state, set_state) for its class, or for its holder's"
 _PICKLE_PROTOCOL = 4
 
 
@@ -93,16 +94,20 @@ class StateFunctionsHandler(Handler):
     """An object whose state is read by one function and set by another."""
 
     def __init__(
-        self, kind: str, get_state: Callable[[Any], Any], set_state: Callable[[Any, Any], object]
+        self,
+        kind: str,
+        get_state: Callable[[Any], Any],
+        set_state: Callable[[Any, Any], object],
+        way_out: str = USE_REGISTER,
     ) -> None:
         super().__init__(kind)
-        self._get_state, self._set_state = get_state, set_state
+        self._get_state, self._set_state, self._way_out = get_state, set_state, way_out
 
     def parts(self, obj: Any) -> Parts:
         try:
             state = self._get_state(obj)
         except Exception as error:  # a class may forbid copying with any exception
-            raise _cannot_save(obj, error) from None
+            raise _cannot_save(obj, error, self._way_out) from None
         if type(state) is dict and all(type(key) is str for key in state):
             return to_parts(state)
         return {":state": state}
@@ -143,12 +148,11 @@ class StateDictHandler(StateMethodsHandler):
         return self if from_setup else PICKLE  # `load_state_dict` needs an object to load into
 
 
-def _cannot_save(obj: Any, error: Exception) -> CannotSave:
-    if isinstance(obj, Iterator):
+def _cannot_save(obj: Any, error: Exception, way_out: str = USE_REGISTER) -> CannotSave:
+    if isinstance(obj, Iterator) and way_out == USE_REGISTER:
         return CannotSave(LIVE_ITERATOR)
     return CannotSave(
-        f"is a {type(obj).__qualname__}, which cannot be saved ({type(error).__name__}: {error}). "
-        "Give it __getstate__ and __setstate__"
+        f"is a {type(obj).__qualname__}, which cannot be saved ({type(error).__name__}: {error}). {way_out}"
     )
 
 

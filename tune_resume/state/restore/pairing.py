@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tune_resume.state import values
 from tune_resume.state.format.document import ROOTS, Node, describe, join, node_ref
 from tune_resume.state.handlers.base import Handler
+from tune_resume.state.handlers.registered import unregistered
 from tune_resume.state.names import ABSENT
 from tune_resume.state.paths import is_under
 from tune_resume.state.registry import handler_for_node
@@ -109,6 +110,9 @@ class Pairing(ABC):
         stored_node, live_node = self._stored[stored], self._live[live]
         handler = handler_for_node(stored_node)
         if not self._kinds_match(handler, handler_for_node(live_node), parent):
+            same_class = _short_class_name(stored_node) == _short_class_name(live_node)
+            if handler.needs_registration and same_class and not self.accept_if_allowed(path):
+                self.problems.append(unregistered(stored_node))
             return False
         if not handler.can_pair(stored_node, live_node):
             return False

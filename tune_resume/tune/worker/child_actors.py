@@ -8,6 +8,7 @@ from typing import Any
 
 from tune_resume.errors import CannotResume, SaveFailed, TuneResumeError
 from tune_resume.state.actors import ATTRIBUTE, ActorState
+from tune_resume.tune.worker.registrations import Registrations
 
 DEFAULT_TIMEOUT_S = 60.0
 _METHODS_OF_A_SAVE = ("capture", "refusals")
@@ -33,6 +34,8 @@ class ChildActors:
 
         from tune_resume.tune.private import worker
 
+        if method == "note_setup":
+            arguments += (Registrations(),)
         answer = worker.call_in_actor(
             handle, _run_in_actor, self._timeout_s, worker.ACTOR_ATTRIBUTE_PREFIX, method, *arguments
         )
@@ -72,6 +75,7 @@ def _run_in_actor(instance: Any, timeout_s: float, ray_prefix: str, method: str,
     # The prefix is an argument because importing it would make every child actor import Ray Tune.
     if method == "note_setup":
         vars(instance)[ATTRIBUTE] = ActorState(instance, ChildActors(timeout_s), ray_prefix)
+        arguments = arguments[:-1]  # the registrations, which took effect when they were unpickled
     if ATTRIBUTE not in vars(instance):
         raise CannotResume("it has restarted since setup, and lost its state")
     actor_state = vars(instance)[ATTRIBUTE]
