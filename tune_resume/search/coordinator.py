@@ -29,7 +29,7 @@ class Coordinator:
         self._unpublished: set[str] = set()  # trials whose logs in storage are behind
         self._failures: dict[str, tune_events.TrialFailed] = {}
         self._restored_again: set[str] = set()  # paths of checkpoints
-        self._has_snapshot = False  # of this driver's
+        self._has_snapshot = False  # whether this driver has stored one
         self._error: TrialRestarted | None = None
 
     def handle(self, event: tune_events.TuneEvent) -> list[Command]:

@@ -1,8 +1,6 @@
 """The events that a journal holds. Their `kind` and field names are stored, so those never change.
 
-To add one: define it here, let `SearchState.apply` or `HyperBandState.apply` act on it, record it with
-`state.record(...)`, and list it in docs/formats.md. A release that does not know a kind or a field
-refuses the journal.
+"A new journal event" in docs/architecture.md says how to add one.
 """
 
 from collections.abc import Iterable
@@ -25,6 +23,7 @@ class JournalEvent:
             cls.kind, EVENT_TYPES[kind] = kind, cls
 
     def to_record(self) -> Record:
+        # An optional field that is None is left out. A required one is written as null.
         unset = {f.name for f in fields(self) if f.default is None and getattr(self, f.name) is None}
         return {"kind": self.kind, **{name: v for name, v in vars(self).items() if name not in unset}}
 

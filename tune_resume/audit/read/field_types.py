@@ -19,7 +19,7 @@ def check_field_types(record: Any) -> None:
     types_by_field = _types_by_field(record_type)
     for name, value in vars(record).items():
         expected, found = types_by_field[name], type(value)
-        if found is not int and found in expected:
+        if found is not int and found in expected:  # an int's size is checked below
             continue
         # Any finite number will do for a numeric field: users write max_t=81.0, too.
         if found in (int, float) and int in expected and abs(value) < _MAX_NUMBER:
