@@ -1,6 +1,7 @@
 """The table of Ray's private names against the source that uses them, and against the installed Ray."""
 
 import ast
+import functools
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,12 @@ from ray import tune
 from ray.train._internal.storage import StorageContext
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import ASHAScheduler, HyperBandForBOHB, PopulationBasedTraining
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, HyperBandForBOHB, PopulationBasedTraining
 from ray.tune.search import bohb  # noqa: F401 - its name is checked only once it is imported
 
 import tune_resume
 from tests.compat.missing_names import hide
-from tune_resume import SafeBOHB, UnsupportedVersion
+from tune_resume import SafeBOHB, SafeScheduler, UnsupportedVersion
 from tune_resume.search.hyperband.shapes import bracket_specs
 from tune_resume.tune.private import names
 from tune_resume.tune.private.schedulers import arguments_of
@@ -91,6 +92,25 @@ def test_a_missing_optional_name_gives_one_warning(entry, monkeypatch, caplog):
 def test_a_name_is_found_in_the_code_of_its_owner_and_a_renamed_one_is_not():
     assert names.has(names.TRAINABLE, "_iteration") and not names.has(names.TRAINABLE, "_iterations")
     assert not names.has("ray.tune.moved:Trainable", "_iteration")
+
+
+def test_a_wrapped_tune_run_raises_no_alarm(monkeypatch):
+    monkeypatch.setattr(tune, "run", functools.partial(tune.run, verbose=0))
+    monkeypatch.setattr(names, "names_of", names.names_of.__wrapped__)  # without its cache
+    assert all(map(names.is_present, names.ALL_NAMES))
+
+
+def test_a_wrapped_scheduler_gets_as_much_of_the_search_as_its_signature_takes():
+    class Named(FIFOScheduler):
+        def set_search_properties(self, metric, mode, num_samples=None):
+            return num_samples == 7
+
+    class Older(FIFOScheduler):
+        def set_search_properties(self, metric, mode):
+            return True
+
+    for inner in (Named(), Older()):
+        assert SafeScheduler(inner).set_search_properties("loss", "min", num_samples=7)
 
 
 def test_the_check_runs_when_the_first_trial_is_added(tmp_path, monkeypatch):

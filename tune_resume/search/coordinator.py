@@ -57,6 +57,8 @@ class Coordinator:
                 is_new = self._observe(event.trial_id, event.result) is ResultKind.NEW
                 self.policy.on_final_result(event.trial_id, event.result, is_new)
             case tune_events.ResultLogged():
+                if event.final_result:
+                    self.search.trials[event.trial_id].last_result = event.final_result
                 self._unpublished.add(event.trial_id)
                 self._commit()
             case tune_events.CheckpointSaved():
@@ -152,9 +154,11 @@ class Coordinator:
             self._emit(commands.TakeSnapshot())
             self._on_snapshot()
             search.searcher.needs_save = True
+        if self.policy.needs_save and not search.options.storage_can_append:
+            search.searcher.needs_save = True  # the logs may lack results that the scheduler has seen
         search.searcher.save_if_needed()
-        # An object store cannot append, so there a log is uploaded only before something that refers to it.
-        if search.options.storage_can_append or search.unwritten or self.policy.needs_save:
+        # An object store cannot append, so there a log is uploaded only before an event that refers to it.
+        if search.options.storage_can_append or search.unwritten:
             while self._unpublished:
                 self._emit(commands.PublishLogs(self.state.trials[self._unpublished.pop()].folder))
         if self.policy.needs_save:

@@ -115,6 +115,7 @@ class ResultLogged(TuneEvent):
     """Ray's loggers have written the result. Ray acts on the decision next."""
 
     trial_id: str
+    final_result: Result | None = None  # set if a scheduler has stopped the trial itself, on this result
 
 
 @dataclass

@@ -42,7 +42,7 @@ class BaseScheduler(TrialScheduler):
         raise NotImplementedError
 
     @property
-    def _session(self) -> DriverSession | None:
+    def _driver_session(self) -> DriverSession | None:
         return self._run.session if self._run else None
 
     @property
@@ -66,7 +66,7 @@ class BaseScheduler(TrialScheduler):
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         if self._run is None or self._run.controller.tune_controller is not unwrap(tune_controller):
             self._attach_to(Controller(tune_controller))
-        elif (session := self._session) and session.is_open and trial.trial_id not in session.trials:
+        elif (session := self._driver_session) and session.is_open and trial.trial_id not in session.trials:
             session.on_trial_added(trial)
 
     def _attach_to(self, controller: Controller) -> None:
@@ -82,11 +82,11 @@ class BaseScheduler(TrialScheduler):
             self._run.setup()
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        assert self._session
-        return self._session.on_result(trial, result)
+        assert self._driver_session
+        return self._driver_session.on_result(trial, result)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        session = self._session
+        session = self._driver_session
         return session.choose_trial() if session and session.is_open else None
 
     def on_trial_error(self, tune_controller: Any, trial: Trial, *_: object) -> None:
@@ -95,7 +95,7 @@ class BaseScheduler(TrialScheduler):
     on_trial_complete = on_trial_remove = on_trial_error
 
     def debug_string(self) -> str:
-        if session := self._session:
+        if session := self._driver_session:
             return (
                 f"Using {type(self).__name__}: {len(session.coordinator.state.unfinished)} trials unfinished"
             )

@@ -29,7 +29,7 @@ class Executor:
         self._controller, self._lease, self._syncer = controller, lease, syncer
         self.trials: dict[str, Trial] = {}
         self.searcher = Searcher(controller.tune_controller.search_alg, controller.experiment)
-        self.inner = InnerScheduler(inner, controller, self.trials) if inner else None
+        self.inner = None if inner is None else InnerScheduler(inner, controller, self.trials)
         self._resources: set[Any] = set()  # the kinds of worker that trials have asked for
         # During a resume:
         self._newer_than_snapshot: dict[str, Trial] = {}

@@ -4,7 +4,6 @@ import io
 import pickle
 import posixpath
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import cloudpickle
@@ -87,7 +86,7 @@ class InnerScheduler:
     def save(self, saved: SavedScheduler) -> None:
         stored = {
             "inner": vars(self._scheduler),
-            "tracks": {trial_id: asdict(progress) for trial_id, progress in saved.progress.items()},
+            "tracks": {trial_id: vars(progress) for trial_id, progress in saved.progress.items()},
             "verdicts": {trial_id: decision.value for trial_id, decision in saved.decisions.items()},
             "exploits": {
                 trial_id: {**self._exploits[trial_id], "saves_before": exploit.saves_before}

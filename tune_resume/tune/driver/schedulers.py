@@ -167,8 +167,10 @@ class SafeScheduler(BaseScheduler):
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
         setter = self._inner.set_search_properties
-        if not inspect.getfullargspec(setter).varkw:  # Ray still accepts this older signature
-            return bool(setter(metric, mode))
+        try:
+            inspect.signature(setter).bind(metric, mode, **spec)
+        except TypeError:  # Ray still accepts the older signature, which has no `spec`
+            spec = {}
         return bool(setter(metric, mode, **spec))
 
     def debug_string(self) -> str:

@@ -90,7 +90,7 @@ class DriverSession:
                 outcome = self._execute(command)
             except Exception as error:
                 # Ray swallows errors in `on_checkpoint`. The commands after this one are lost, so from
-                # here on the driver acts as if it had died, and `on_step_end` ends it.
+                # here on the driver acts as if it had died, and raises again where Ray lets it.
                 self._failure = error
                 raise
             if isinstance(outcome, tune_events.TuneEvent):
@@ -200,7 +200,8 @@ class DriverSession:
         if self._decided is not trial:
             self._send(tune_events.FinalResultReceived(trial.trial_id, flatten_dict(result)))
         self._decided = None
-        self._send(tune_events.ResultLogged(trial.trial_id))
+        final = flatten_dict(result) if trial.is_finished() else None
+        self._send(tune_events.ResultLogged(trial.trial_id, final))
 
     def on_checkpoint(self, trial: Trial, checkpoint: Any) -> None:
         """Comes before Ray adds the checkpoint to its list."""
@@ -209,6 +210,8 @@ class DriverSession:
         self._send(tune_events.CheckpointSaved(trial.trial_id, name, iteration))
 
     def on_save_ended(self, trial: Trial) -> None:
+        if self._failure:  # before Ray acts on the decision that it held back for the save
+            raise self._failure
         settings, saved = (
             self.coordinator.search.settings,
             self.coordinator.state.trials[trial.trial_id].saved,

@@ -32,6 +32,7 @@ ASHA = "ray.tune.schedulers:AsyncHyperBandScheduler"
 ASHA_BRACKET = "ray.tune.schedulers.async_hyperband:_Bracket"
 BOHB_SEARCHER = "ray.tune.search.bohb:TuneBOHB"
 CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
+RUN = "ray.tune.tune:run"  # not `tune.run`, which a user may have wrapped
 SESSION_MODULE = "ray.train._internal.session"
 SNAPSHOT_MANAGER = "ray.tune.execution.experiment_state:_ExperimentCheckpointManager"
 TRAINABLE = "ray.tune:Trainable"
@@ -65,9 +66,9 @@ WORKER_NAMES = (
 )
 
 DRIVER_NAMES = (
-    PrivateName("ray.tune:run", "resume", 'is the local variable that tells "AUTO" from True'),
-    PrivateName("ray.tune:run", "resume_config", "is the local variable that says which trials resume"),
-    PrivateName("ray.tune:run", "experiments", "is the local variable that holds today's num_samples"),
+    PrivateName(RUN, "resume", 'is the local variable that tells "AUTO" from True'),
+    PrivateName(RUN, "resume_config", "is the local variable that says which trials resume"),
+    PrivateName(RUN, "experiments", "is the local variable that holds today's num_samples"),
     PrivateName(CONTROLLER, "_callbacks", "adds a callback, which hears more than a scheduler does"),
     PrivateName("ray.tune.callback:CallbackList", "_callbacks", "puts that callback after the loggers"),
     PrivateName(CONTROLLER, "_search_alg", "routes results to the searcher, once each"),
@@ -160,7 +161,8 @@ def names_of(owner: str) -> frozenset[str]:
         return frozenset()
     namespaces = [vars(base) for base in getattr(found, "__mro__", [found])]
     members = [found, *(member for namespace in namespaces for member in namespace.values())]
-    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    unwrapped = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    functions = filter(inspect.isfunction, unwrapped)
     used = [name for function in functions for name in _names_in(function.__code__)]
     return frozenset(used).union(*namespaces)
 
