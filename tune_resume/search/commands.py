@@ -159,6 +159,35 @@ class RedoExploit(Command):
     with_checkpoint: bool
 
 
+# To the resume check
+
+
+@dataclass
+class StartCheck(Command):
+    """With this trial's trainable, config and resources."""
+
+    trial_id: str
+
+
+@dataclass
+class PollCheck(Command):
+    """Leads to `CheckEnded` if there is a verdict, or if the current run has taken longer than this."""
+
+    limit_s: float
+
+
+@dataclass
+class WaitForCheck(Command):
+    """Leads to `CheckEnded`."""
+
+    limit_s: float
+
+
+@dataclass
+class StopCheck(Command):
+    pass
+
+
 # To storage
 
 

@@ -1,5 +1,6 @@
 """What the coordinator, its policy and the recovery share."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,9 @@ class DriverOptions:
     experiment: str  # the folder, for messages
     on_restart: str = "restore"
     storage_can_append: bool = True  # false on an object store
+    verify_resume: bool = False
+    check_limit_s: float = 180.0  # for each of the check's runs, and for the wait at the search's end
+    max_concurrent: int = sys.maxsize  # of trials that have a worker; the check counts as one
 
 
 class SearchContext:

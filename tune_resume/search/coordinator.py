@@ -13,7 +13,9 @@ from tune_resume.search.journal_events import Paused, Recovered, Saved
 from tune_resume.search.messages import UNKNOWN_FAILURE
 from tune_resume.search.policy import Policy
 from tune_resume.search.recovery import Recovery, start_new_search
+from tune_resume.search.replays import ReplayComparer
 from tune_resume.search.restarts import ResultKind
+from tune_resume.search.resume_check import ResumeCheck
 from tune_resume.search.state import Action
 from tune_resume.search.trials import Decision, Result, Status, TrialInfo
 
@@ -24,6 +26,7 @@ class Coordinator:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.search, self.state = policy, policy.search, policy.search.state
         self._emit = self.search.emit
+        self._check, self._replays = ResumeCheck(self.search), ReplayComparer(self.search)
         self._ready: dict[str, None] = {}  # an ordered set of paused trials that should run
         self._started: set[str] = set()  # under this driver
         self._unpublished: set[str] = set()  # trials whose logs in storage are behind
@@ -41,7 +44,9 @@ class Coordinator:
             case tune_events.TrialWanted():
                 self._choose_trial()
             case tune_events.SuggestionWanted():
-                if not self._ready and not self.search.is_preempted:
+                if not self._check.leaves_room:
+                    self._check.poll()  # with no trial left, Ray asks in a loop that has no ticks
+                elif not self._ready and not self.search.is_preempted:
                     self.policy.ask_searcher()
             case tune_events.NoSuggestion():
                 self.policy.on_no_suggestion(event.now)
@@ -51,6 +56,8 @@ class Coordinator:
                 if decision := self._decide(event):
                     self._emit(commands.Decide(decision))
             case tune_events.SchedulerDecided():
+                for exploiter in event.exploits:
+                    self._replays.forget(exploiter)
                 decision = self.policy.on_scheduler_decided(event)
                 self._emit(commands.Decide(self._unless_preempted(decision)))
             case tune_events.FinalResultReceived():
@@ -86,6 +93,12 @@ class Coordinator:
                 self._recovery.on_searcher_loaded(event)
             case tune_events.LogsRead():
                 self._recovery.on_logs_read(event)
+                self._replays.remember_logs(event)
+            case tune_events.CheckEnded():
+                self._check.on_ended(event.verdict)
+                self._commit()
+            case tune_events.SearchEnding():
+                self._check.on_search_ending(event.is_complete)
             case _:
                 raise TypeError(f"The coordinator does not know the event {event!r}.")
         emitted = self.search.commands.copy()
@@ -113,6 +126,8 @@ class Coordinator:
             self.state.record(Recovered(trial_id, note))
             self._emit(commands.ForgetMissingCheckpoints(trial_id))
         kind = search.restarts.observe(trial_id, *search.position(result), bool(result.get("redelivered")))
+        self._check.on_result(result)
+        self._replays.observe(trial_id, result, kind)
         if kind is ResultKind.RESTART and search.options.on_restart == "raise":
             self._error = TrialRestarted(
                 f"Trial {trial_id} {self.state.trials[trial_id].recoveries[-1]}, and on_restart is "
@@ -149,6 +164,8 @@ class Coordinator:
         A resume can then trust each of them to have all that the later ones refer to.
         """
         search = self.search
+        if not self._check.is_running:
+            self._replays.record_mismatches()
         self._emit(commands.CheckLease())
         if not self._has_snapshot:
             self._emit(commands.TakeSnapshot())
@@ -203,7 +220,7 @@ class Coordinator:
     # Ray's loop
 
     def _choose_trial(self) -> None:
-        if self.search.is_preempted:
+        if self.search.is_preempted or not self._check.leaves_room:
             return
         if trial_id := self.policy.choose_trial(self._ready):
             del self._ready[trial_id]
@@ -224,6 +241,8 @@ class Coordinator:
         if tick.halted and not tick.failed_fast and not tick.searcher_finished:
             self._emit(commands.FinishSearcher())
             search.searcher.needs_save = True
+        if not tick.halted:
+            self._check.start_if_due()
         while True:
             if not tick.halted:  # after `fail_fast`, rungs wait for the trials that a resume runs again
                 self.policy.on_tick(tick)
@@ -234,6 +253,7 @@ class Coordinator:
                 if trial_id in search.trials:
                     self._sync_status(search.trials[trial_id], tick)
         self._commit()
+        self._check.poll()
 
     def _sync_status(self, trial: TrialInfo, tick: tune_events.Tick) -> None:
         if trial.status is Status.RUNNING:
@@ -245,6 +265,7 @@ class Coordinator:
             self._stop(trial)
         if trial.is_finished:
             self._ready.pop(trial_id, None)
+            self._replays.forget(trial_id)
             self._record_end(trial, tick)
         elif action is Action.WAIT and trial.status is Status.PENDING:
             self.search.set_status(trial, Status.PAUSED)

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal
 
+from tune_resume.check.verdict import CheckOutcome
+
 Record = dict[str, Any]  # an event as one line of the journal holds it
 Outcome = Literal["finished", "stopped", "failed", "quarantined"]
 
@@ -45,6 +47,15 @@ class Started(JournalEvent, kind="started"):
 @dataclass
 class Resumed(JournalEvent, kind="resumed"):
     """A new driver has taken the search up."""
+
+
+@dataclass
+class Checked(JournalEvent, kind="checked"):
+    """The verdict of the search's resume check."""
+
+    outcome: CheckOutcome
+    message: str
+    noise: float
 
 
 @dataclass
@@ -113,6 +124,13 @@ class Restarted(TrialEvent, kind="restart"):
 @dataclass
 class Recovered(TrialEvent, kind="recovered"):
     """Something went wrong, such as a dead worker or a damaged checkpoint, and the trial continues."""
+
+    message: str
+
+
+@dataclass
+class ReplayDiffered(TrialEvent, kind="replay_differed"):
+    """A step ran again after a crash, and gave other numbers."""
 
     message: str
 

@@ -1,7 +1,14 @@
 """What the driver says about recoveries and failures, as they happen and at the end."""
 
 from tune_resume.log import logger
-from tune_resume.search.journal_events import Ended, JournalEvent, Recovered, Restarted
+from tune_resume.search.journal_events import (
+    Checked,
+    Ended,
+    JournalEvent,
+    Recovered,
+    ReplayDiffered,
+    Restarted,
+)
 from tune_resume.search.state import SearchState
 
 LISTED_TRIALS = 20
@@ -19,7 +26,11 @@ def log_event(event: JournalEvent, on_restart: str) -> None:
             )
         case Restarted():
             logger.warning("Trial %s %s.", event.trial, event.message)
-        case Recovered():
+        case Checked() if event.outcome in ("verified", "noisy"):
+            logger.info("%s", event.message)
+        case Checked():
+            logger.warning("%s", event.message)
+        case Recovered() | ReplayDiffered():
             logger.warning("Trial %s: %s", event.trial, event.message)
         case Ended() if event.outcome in _LOST:
             logger.warning("Trial %s %s: %s", event.trial, _LOST[event.outcome], event.reason)
@@ -30,8 +41,8 @@ def log_summary(state: SearchState) -> None:
     for trial, record in state.trials.items():
         if record.outcome in _LOST:
             lost.append(f"{trial} {_LOST[record.outcome]}: {record.reason}")
-        elif record.recoveries:
-            notes = "; ".join(note.rstrip(".") for note in record.recoveries[-3:])
+        elif messages := [*record.recoveries, *record.differing_replays]:
+            notes = "; ".join(note.rstrip(".") for note in messages[-3:])
             recovered.append(f"{trial} recovered: {notes}")
     quarantined = sum(record.outcome == "quarantined" for record in state.trials.values())
     counts = (
@@ -41,6 +52,9 @@ def log_summary(state: SearchState) -> None:
     lines = [*lost, *recovered]
     if len(lines) > LISTED_TRIALS:
         lines[LISTED_TRIALS:] = ["`python -m tune_resume audit` lists the rest."]
+    if state.verdict and state.verdict.outcome == "differs":
+        lines += state.verdict.message.splitlines()
+        lines.append("`python -m tune_resume audit` lists the resumed trials, which cannot be trusted.")
     if lines:
         logger.warning("%s", "\n  ".join([counts, *lines]))
     else:

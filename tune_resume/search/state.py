@@ -6,12 +6,17 @@ from enum import Enum
 
 from tune_resume.search.journal_events import (
     Admitted,
+    Checked,
     Ended,
+    Exploited,
     JournalEvent,
     Outcome,
+    Paused,
     Recovered,
     Replaced,
+    ReplayDiffered,
     Restarted,
+    Resumed,
     Revived,
     RungReached,
     Saved,
@@ -35,6 +40,13 @@ class TrialRecord:
     save_at: int = 0  # it has ended, but runs on until it has a checkpoint of this iteration
     ranked_iteration: int = -1  # of its last result at a rung
     recoveries: list[str] = field(default_factory=list)
+    differing_replays: list[str] = field(default_factory=list)
+    # The earliest checkpoint's iteration from which it can only have gone on by a restore.
+    interrupted_at: int | None = None
+
+    def note_interruption(self, iteration: int) -> None:
+        if iteration > 0:
+            self.interrupted_at = min(iteration, self.interrupted_at or iteration)
 
 
 class SearchState:
@@ -43,6 +55,7 @@ class SearchState:
     def __init__(self) -> None:
         self.trials: dict[str, TrialRecord] = {}
         self.unfinished: set[str] = set()
+        self.verdict: Checked | None = None
         self.on_record: Callable[[JournalEvent], None] = lambda event: None
 
     def replay(self, events: Iterable[JournalEvent]) -> None:
@@ -74,8 +87,22 @@ class SearchState:
                 record.saved_iteration = event.iteration
                 if event.checkpoint:
                     record.saved[event.checkpoint] = event.iteration
-            case Restarted() | Recovered():
+            case Restarted():
                 self.trials[event.trial].recoveries.append(event.message)
+                self.trials[event.trial].note_interruption(event.iteration - 1)
+            case Recovered():
+                record = self.trials[event.trial]
+                record.recoveries.append(event.message)
+                record.note_interruption(record.saved_iteration)
+            case Paused() | Exploited():
+                self.trials[event.trial].note_interruption(event.iteration)
+            case Resumed():
+                for trial in self.unfinished:
+                    self.trials[trial].note_interruption(self.trials[trial].saved_iteration)
+            case ReplayDiffered():
+                self.trials[event.trial].differing_replays.append(event.message)
+            case Checked():
+                self.verdict = event
 
     def admit(self, trial: str, tag: str, folder: str) -> None:
         self.record(Admitted(trial, tag, folder))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tune_resume.check.verdict import Verdict
 from tune_resume.search.journal import JournalContents
 from tune_resume.search.saved_state import Exploit, SavedScheduler, SavedSearcher
 from tune_resume.search.trials import Decision, Result, Status, TrialInfo
@@ -175,6 +176,18 @@ class SnapshotStored(TuneEvent):
 @dataclass
 class Preempted(TuneEvent):
     """The driver got SIGTERM."""
+
+
+@dataclass
+class CheckEnded(TuneEvent):
+    verdict: Verdict | None  # None if SIGTERM or Ctrl-C cut the wait for it short
+
+
+@dataclass
+class SearchEnding(TuneEvent):
+    """This driver is about to return or exit."""
+
+    is_complete: bool  # false after Ctrl-C or an error
 
 
 @dataclass

@@ -8,6 +8,7 @@ LEASE = f"{PACKAGE_DIR}/driver.json"
 DRIVER_FILES = f"{PACKAGE_DIR}/driver_files"
 SEARCHER_STATE = f"{PACKAGE_DIR}/searcher.memory"
 SCHEDULER_STATE = f"{PACKAGE_DIR}/scheduler.memory"
+CHECK = f"{PACKAGE_DIR}/check"  # only while the resume check runs
 POOL = f"{PACKAGE_DIR}/pool"
 
 # In a trial's folder

@@ -44,6 +44,15 @@ class Cause(Enum):
         f"path of a file that it wrote, not the folder; {_OR_USE_TRAINABLE}",
         Effect.CANNOT_BE_REPAIRED,
     )
+    RESUME_LOSES_STATE = (
+        "resume-differs", "error", "A resumed trial does not continue as it would have",
+        "Make the checkpoint hold what is lost, until tune_resume.check_resume passes. Then search again.",
+    )
+    RESUMED_TRIAL_DIFFERS = (
+        "resume-differs", "error", "A trial was resumed, so its results cannot be trusted",
+        "Run its config again without a pause, or fix the resume and search again.",
+        Effect.DISTRUSTS_TRIAL,
+    )
     CHECKPOINT_DAMAGED = (
         "checkpoint-damaged", "error", "A checkpoint is damaged",
         f"{_RUN_REPAIR} to rename it to damaged_checkpoint_*. A resumed trial skips it either way.",
@@ -185,6 +194,10 @@ class Cause(Enum):
     )
 
     STILL_RUNNING = ("run-in-progress", "info", "The run is still going", "Audit again when it has ended.")
+    RESUME_NOT_VERIFIED = (
+        "resume-not-verified", "info", "The search could not check that a resume is exact",
+        "Run tune_resume.check_resume on the trainable.",
+    )
     CAUGHT_UP = ("iteration-regressed", "info", "A trial ran some steps again and caught up", "Nothing.")
     RETRIED = ("trial-errored", "info", "A trial failed and was run again", "Nothing.")
     RECOVERED = ("trial-recovered", "info", "A trial was recovered", "Nothing.")

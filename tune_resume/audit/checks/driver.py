@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tune_resume.audit.checks.causes import Cause, Problem, unreadable_problem
+from tune_resume.audit.checks.resume import check_verdict
 from tune_resume.audit.read.driver_files import driver_file_kind, is_snapshot
 from tune_resume.audit.read.experiment import Experiment
 from tune_resume.audit.read.files import Malformed
@@ -18,6 +19,7 @@ def check_driver(experiment: Experiment) -> Iterator[Problem]:
     for name in experiment.package_files.bad_links:
         path = f"{PACKAGE_DIR}/{name}"
         yield Problem(Cause.BAD_LINK, path, path)
+    yield from check_verdict(experiment)
     if experiment.running_driver:
         # It rewrites its files in place, so one that is half written is not damaged.
         yield Problem(Cause.STILL_RUNNING, "", f"In use by {experiment.running_driver}")

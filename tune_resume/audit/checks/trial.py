@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tune_resume.audit.checks.causes import Cause, Problem, unreadable_problem
 from tune_resume.audit.checks.context import Context
 from tune_resume.audit.checks.restarts import check_restarts
+from tune_resume.audit.checks.resume import check_resumed_trial
 from tune_resume.audit.read.checkpoints import Condition
 from tune_resume.audit.read.logs import UNREPORTED, reported_metrics, to_float
 from tune_resume.audit.read.trial import UNFINISHED, Trial
@@ -199,6 +200,7 @@ def _how_far(trial: Trial) -> str:
 CHECKS = (
     _check_files_are_readable,
     check_restarts,
+    check_resumed_trial,
     _check_log,
     _check_score,
     _check_checkpoints,

@@ -12,7 +12,7 @@ from tune_resume.search.commands import AskSearcher, KeepIdleWorkers
 from tune_resume.search.context import DriverOptions, SearchContext
 from tune_resume.search.hyperband.bracket import Score
 from tune_resume.search.hyperband.state import HyperBandState, Settings
-from tune_resume.search.journal_events import Outcome, Recovered
+from tune_resume.search.journal_events import Outcome
 from tune_resume.search.messages import UNKNOWN_FAILURE
 from tune_resume.search.numbers import as_number
 from tune_resume.search.policy import Policy
@@ -42,8 +42,6 @@ class HyperBandPolicy(Policy):
     def decide(self, trial_id: str, result: Result, is_new: bool) -> Decision:
         if is_new:
             self._record_result(trial_id, result)
-        else:
-            self._check_replay(trial_id, result)
         self.state.decide_promotions()
         step = self.state.next_step(trial_id, result["training_iteration"])
         if step.action is Action.RUN and self.search.is_preempted:
@@ -111,19 +109,6 @@ class HyperBandPolicy(Policy):
             logger.warning("A result of trial %s has %s, so it reaches no rung.", trial_id, found)
         if count >= MAX_RESULTS_WITHOUT_TIME:
             self.state.end(trial_id, "quarantined", f"{count} results in a row had {found}")
-
-    def _check_replay(self, trial_id: str, result: Result) -> None:
-        """A step that runs again should give the score that was ranked."""
-        metric, iteration = self._settings.metric, result["training_iteration"]
-        ranked = {
-            score.value for score in self.state.entries[trial_id].scores if score.iteration == iteration
-        }
-        if ranked and metric in result and as_number(result[metric]) not in ranked:
-            message = (
-                f"iteration {iteration} ran again and gave {metric}={result[metric]}, "
-                f"not {ranked.pop()}. The first value stays ranked; check_resume can find the cause"
-            )
-            self.state.record(Recovered(trial_id, message))
 
     def wants_metric_check(self) -> bool:
         # Only for a misspelt name: a trial may well report its metric at some steps and not at others.

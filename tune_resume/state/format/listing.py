@@ -57,10 +57,11 @@ def list_contents(checkpoint: StoragePath) -> dict[str, Item]:
             ) from None
 
 
-def read_values(checkpoint: StoragePath, paths: set[str]) -> dict[str, list[Any]]:
-    """The numbers and arrays at these paths, for a comparison with a tolerance."""
+def each_item(checkpoint: StoragePath) -> Iterator[tuple[str, Item, list[Any]]]:
+    """Each path with its item and the plain values or flat arrays behind it, read one at a time."""
     with open_verified(checkpoint) as verified:
-        return {path: read() for path, _, read in _entries(StateFiles.of(verified), "") if path in paths}
+        for path, item, read in _entries(StateFiles.of(verified), ""):
+            yield path, item, read()
 
 
 def _entries(files: StateFiles, prefix: str) -> Iterator[Entry]:

@@ -10,10 +10,12 @@ from ray.tune.schedulers import TrialScheduler
 
 from tune_resume.search.context import DriverOptions
 from tune_resume.search.restarts import ON_RESTART_MODES
+from tune_resume.tune.driver.check_runner import limit_from_environment
 from tune_resume.tune.driver.session import DriverSession
 from tune_resume.tune.driver.sigterm import SigtermHandler
 from tune_resume.tune.private.controller import Controller, unwrap
 from tune_resume.tune.private.run_arguments import is_loading_snapshot
+from tune_resume.tune.private.searchers import concurrency_cap
 
 
 class BaseScheduler(TrialScheduler):
@@ -22,13 +24,18 @@ class BaseScheduler(TrialScheduler):
     So the attributes keep their names, and a new one needs a default on the class.
     """
 
-    def __init__(self, metric: str | None, mode: str | None, on_restart: str) -> None:
+    _verify_resume = True
+
+    def __init__(self, metric: str | None, mode: str | None, on_restart: str, verify_resume: bool) -> None:
         super().__init__()
         if mode not in (None, "min", "max"):
             raise self._bad_argument("mode", mode, '"min" or "max"')
         if on_restart not in ON_RESTART_MODES:
             raise self._bad_argument("on_restart", on_restart, '"restore", "quarantine" or "raise"')
+        if verify_resume not in (True, False):
+            raise self._bad_argument("verify_resume", verify_resume, "True or False")
         self._metric, self._mode, self._on_restart = metric, mode, on_restart
+        self._verify_resume = bool(verify_resume)
         self._run: _SessionCallback | None = None
         SigtermHandler.note_users_handler()
 
@@ -72,7 +79,14 @@ class BaseScheduler(TrialScheduler):
     def _attach_to(self, controller: Controller) -> None:
         def open_session() -> DriverSession:
             experiment = controller.experiment
-            options = DriverOptions(str(experiment), self._on_restart, storage_can_append=experiment.is_local)
+            options = DriverOptions(
+                str(experiment),
+                self._on_restart,
+                storage_can_append=experiment.is_local,
+                verify_resume=self._verify_resume,
+                check_limit_s=limit_from_environment(DriverOptions.check_limit_s),
+                max_concurrent=concurrency_cap(controller.tune_controller.search_alg),
+            )
             return self._open_session(controller, options)
 
         self._run = _SessionCallback(controller, open_session)

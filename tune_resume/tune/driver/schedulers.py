@@ -16,7 +16,6 @@ from tune_resume.tune.driver.base_scheduler import BaseScheduler
 from tune_resume.tune.driver.session import DriverSession, open_session
 from tune_resume.tune.private.controller import Controller
 from tune_resume.tune.private.schedulers import arguments_of
-from tune_resume.tune.private.searchers import concurrency_cap
 
 
 class SafeHyperBand(BaseScheduler):
@@ -33,6 +32,8 @@ class SafeHyperBand(BaseScheduler):
         stop_last_trials: Whether the best trials stop at `max_t`.
         on_restart: What to do with a trial that goes back to an earlier iteration. "restore" lets it
             catch up, "quarantine" stops it, and "raise" stops the search.
+        verify_resume: Whether to check, once for the search, that a resume in a new process gives the same
+            numbers. It takes up to four extra steps of the first trial's config, and warns if state is lost.
 
     Raises:
         ValueError: An argument is out of range, or the search starts with no metric or no mode.
@@ -62,8 +63,10 @@ class SafeHyperBand(BaseScheduler):
         reduction_factor: float = 3,
         stop_last_trials: bool = True,
         on_restart: str = "restore",
+        *,
+        verify_resume: bool = True,
     ) -> None:
-        super().__init__(metric, mode, on_restart)
+        super().__init__(metric, mode, on_restart, verify_resume)
         if not (isinstance(max_t, Real) and max_t >= 1 and float(max_t).is_integer()):
             raise self._bad_argument("max_t", max_t, "a whole number, 1 or more")
         if not (isinstance(reduction_factor, Real) and 1.1 <= reduction_factor < math.inf):
@@ -86,7 +89,7 @@ class SafeHyperBand(BaseScheduler):
             self._reduction_factor,
             self._stop_last_trials,
         )
-        policy = HyperBandPolicy(settings, options, concurrency_cap(controller.tune_controller.search_alg))
+        policy = HyperBandPolicy(settings, options, options.max_concurrent)
         session = open_session(controller, policy)
         if any(trial.restore_path for trial in session.trials.values()):
             logger.warning(
@@ -112,6 +115,7 @@ class SafeBOHB(SafeHyperBand):
         reduction_factor: One trial in this many is promoted at each rung.
         stop_last_trials: Whether the best trials stop at `max_t`.
         on_restart: "restore", "quarantine" or "raise", as for `SafeHyperBand`.
+        verify_resume: Whether to check that a resume gives the same numbers, as for `SafeHyperBand`.
 
     Raises:
         ValueError: An argument is out of range, or the search starts with no metric or no mode.
@@ -137,6 +141,7 @@ class SafeScheduler(BaseScheduler):
     Args:
         inner: The scheduler. For HyperBand and BOHB, use `SafeHyperBand` or `SafeBOHB` alone.
         on_restart: "restore", "quarantine" or "raise", as for `SafeHyperBand`.
+        verify_resume: Whether to check that a resume gives the same numbers, as for `SafeHyperBand`.
 
     Raises:
         ValueError: `inner` is not a scheduler that can be wrapped, or `on_restart` is unknown.
@@ -152,13 +157,15 @@ class SafeScheduler(BaseScheduler):
         >>> tune_config = tune.TuneConfig(scheduler=scheduler, metric="loss", mode="min", num_samples=50)
     """
 
-    def __init__(self, inner: TrialScheduler, on_restart: str = "restore") -> None:
+    def __init__(
+        self, inner: TrialScheduler, on_restart: str = "restore", *, verify_resume: bool = True
+    ) -> None:
         if not isinstance(inner, TrialScheduler):
             raise self._bad_argument("inner", inner, "a Tune scheduler, such as ASHAScheduler()")
         if isinstance(inner, (HyperBandScheduler, BaseScheduler)):
             expected = "another kind; use SafeBOHB or SafeHyperBand alone"
             raise self._bad_argument("inner", type(inner).__name__, expected)
-        super().__init__(None, None, on_restart)
+        super().__init__(None, None, on_restart, verify_resume)
         self._inner, self._arguments = inner, arguments_of(inner)
 
     @property

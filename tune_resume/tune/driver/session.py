@@ -18,6 +18,7 @@ from tune_resume.search.messages import log_summary
 from tune_resume.search.policy import Policy
 from tune_resume.search.trials import Status
 from tune_resume.tune.driver import checkpoint_records
+from tune_resume.tune.driver.check_runner import CheckRunner
 from tune_resume.tune.driver.executor import Executor
 from tune_resume.tune.driver.file_syncer import DriverFileSyncer
 from tune_resume.tune.driver.searcher import SearchAlgorithmProxy
@@ -73,6 +74,8 @@ class DriverSession:
             next_trial=lambda: self._send(tune_events.SuggestionWanted()),
             has_unfinished=lambda: bool(self.coordinator.state.unfinished),
         )
+        self._check = CheckRunner(controller.experiment, policy.search.settings["metric"])
+        resources.callback(self._check.stop)
         self._sigterm = SigtermHandler()
         self._startup_hint = StartupHint(enabled=controller.idle_workers.are_reused is False)
         self._decided: Trial | None = None  # the trial whose current result Ray has asked about
@@ -99,11 +102,20 @@ class DriverSession:
         return answer
 
     def _execute(self, command: commands.Command) -> Any:
-        if isinstance(command, commands.AskSearcher):
-            trial = self._executor.searcher.next_trial(command.ignore_its_cap)
-            return trial or tune_events.NoSuggestion(time.monotonic())
-        if isinstance(command, commands.Exit):
-            return self.close()
+        match command:
+            case commands.AskSearcher():
+                trial = self._executor.searcher.next_trial(command.ignore_its_cap)
+                return trial or tune_events.NoSuggestion(time.monotonic())
+            case commands.Exit():
+                return self.close()
+            case commands.StartCheck():
+                return self._check.start(self.trials[command.trial_id])
+            case commands.PollCheck():
+                return self._check.poll(command.limit_s)
+            case commands.WaitForCheck():
+                return self._check.wait(command.limit_s, lambda: self._sigterm.was_received)
+            case commands.StopCheck():
+                return self._check.stop()
         return self._executor.execute(command)
 
     # Opening and closing
@@ -156,6 +168,10 @@ class DriverSession:
         if self.is_open:
             self.is_open = False
             with self._resources:
+                is_complete = (
+                    self.controller.tune_controller.is_finished() and not self.controller.failed_fast
+                )
+                self._send(tune_events.SearchEnding(is_complete))
                 log_summary(self.coordinator.state)
             if self._sigterm.was_received:
                 self._sigterm.exit()

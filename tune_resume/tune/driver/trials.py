@@ -35,11 +35,16 @@ def describe(trial: Trial) -> TrialInfo:
 def describe_failure(trial: Trial, error: Exception) -> TrialFailed:
     if isinstance(error, RayActorError) and not error.actor_init_failed:
         return TrialFailed(trial.trial_id, "its worker died", worker_died=True)
+    return TrialFailed(trial.trial_id, describe_error(error), worker_died=False)
+
+
+def describe_error(error: Exception) -> str:
+    """On one line, without the traceback that Ray adds."""
     if cause := getattr(error, "cause", None):
         text = f"{type(cause).__name__}: {cause}"
     else:
         text = str(error).strip().rpartition("\n")[2]
-    return TrialFailed(trial.trial_id, " ".join(text.split())[:MAX_DESCRIPTION], worker_died=False)
+    return " ".join(text.split())[:MAX_DESCRIPTION]
 
 
 def apply_logged_results(trial: Trial, log: bytes) -> list[dict[str, Any]]:

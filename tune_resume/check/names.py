@@ -1,0 +1,66 @@
+"""What the name of a result or an attribute says about its value.
+
+Names are only hints. judge.py also tells a timing from a loss by how the two behave.
+"""
+
+import re
+from functools import lru_cache
+
+# Result keys of Ray's and of this package that say nothing about the training.
+BOOKKEEPING_KEYS = frozenset(
+    {
+        *("config", "date", "experiment_id", "experiment_tag", "hostname", "node_ip", "perf", "pid"),
+        *("trial_id", "timestamp", "time_this_iter_s", "time_total_s", "time_since_restore"),
+        *("iterations_since_restore", "timesteps_since_restore", "checkpoint_dir_name", "should_checkpoint"),
+        *("redelivered", "resume_note", "restored_from"),
+    }
+)
+
+
+def _any_word(*patterns: str) -> re.Pattern[str]:
+    return re.compile(rf"\b({'|'.join(patterns)})\b")
+
+
+_CLOCK = _any_word(
+    r"(run|wall|up|date)?time(s|rs?|stamps?)?|timings?|(wall)?clock|wall|date|elapsed|durations?|latency",
+    r"took|eta|laps?|secs?|seconds?|minutes?|hours?|[mun]s$|(?<= )s$|speed|throughput|[fsi]ps|hz",
+)
+_PROCESS = _any_word(
+    r"p?pid|host(name)?|thread id|process|proc|port|uuid",
+    r"mem|memory|rss|v?ram|[kmg]i?b|(cpu|gpu) (percent|util\w*|usage|temp\w*)",
+    r"calls?|called|cached?|compil\w+|restarts?|restore[ds]?|resume[ds]?|loads|loaded|saves",
+)
+_QUALITY = _any_word(
+    r"loss(es)?|rewards?|returns?|scores?|errors?|err|objective|cost|nll|elbo|kl|r?mse|mae|perplexity|ppl",
+    r"acc|accuracy|grad|norm",
+)
+_COARSE = _any_word(r"acc|accuracy|f1|precision|recall|auc|auroc|top ?\d|best|min|max")
+_COUNTER = re.compile(r"(^| )(epochs?|steps?|iter|iterations?|rounds?)$")
+
+
+@lru_cache(maxsize=4096)
+def _words(name: str) -> str:
+    """`trainLoss/mean_2` becomes "train loss mean 2"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall(r"[a-z0-9]+", spaced.lower()))
+
+
+def describes_the_process(name: str) -> bool:
+    """A timing, a rate, an id, memory in use, or a count of calls. Only an attribute's last part is read."""
+    words = _words(re.sub(r"\[\d+\]", "", name).rpartition(".")[2])
+    return bool(_CLOCK.search(words) or _PROCESS.search(words)) and not measures_quality(words)
+
+
+def measures_quality(name: str) -> bool:
+    """A loss, a reward or the like, and not the time that it took to compute one."""
+    words = _words(name)
+    return bool(_QUALITY.search(words)) and not _CLOCK.search(words)
+
+
+def changes_in_jumps(name: str) -> bool:
+    """An accuracy or a best value so far, which noise leaves alone until it moves it by a whole unit."""
+    return bool(_COARSE.search(_words(name)))
+
+
+def counts_steps(name: str) -> bool:
+    return bool(_COUNTER.search(_words(name)))
