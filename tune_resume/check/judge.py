@@ -14,6 +14,7 @@ from tune_resume.check import names
 from tune_resume.check.values import ABSENT, Key, Observation, Run, Value, are_close, distance
 from tune_resume.check.verdict import FAR, ROUNDING, Verdict
 
+FLOAT32_PRECISION = 1e-7
 SMALL_NOISE = 1e-4  # noise below this cannot move a coarse value by `LARGE_JUMP`
 LARGE_JUMP = 0.25
 MAX_DIFFERENCES_SHOWN = 8
@@ -150,19 +151,17 @@ class StepComparison:
 
     def _is_lost(self, difference: Difference) -> bool:
         size, noise = difference.size, difference.noise
-        if noise:
-            if size <= max(FAR * noise, SMALL_NOISE):
-                return False
-            # Two runs of a very noisy step may be close by chance, and so may two cold timings.
-            is_above_other_noise = self._is_of_the_model(difference) and size > 10 * self.noise
-            return _varies_by_rounding(difference) or is_above_other_noise
-        if self.varying and (difference.b.is_coarse or names.changes_in_jumps(difference.key.name)):
+        is_coarse = difference.b.is_coarse or names.changes_in_jumps(difference.key.name)
+        if not noise and self.varying and is_coarse:
             return self._is_coarse_value_lost(difference)
-        if not difference.a.is_float:
-            return size > 0
-        if self.noise:
-            return size > SMALL_NOISE
-        return size > (ROUNDING if self._rules.tolerance is None else 0)
+        if not noise and not self.noise:
+            may_be_rounding = difference.a.is_float and self._rules.tolerance is None
+            return size > (ROUNDING if may_be_rounding else 0)
+        # Where other values vary about as much, B and C may be close by chance.
+        far = FAR if size > 10 * self.noise else 100 * FAR
+        if size <= far * max(noise, FLOAT32_PRECISION):
+            return False
+        return not noise or _varies_by_rounding(difference) or self._is_of_the_model(difference)
 
     def _is_coarse_value_lost(self, difference: Difference) -> bool:
         """B and C may agree on it by chance, so it takes more than a difference from A."""

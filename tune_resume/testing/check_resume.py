@@ -1,6 +1,5 @@
 """`check_resume`: compares a straight (uninterrupted) run with one that is resumed in a new process."""
 
-import copy
 import inspect
 import itertools
 import os
@@ -24,7 +23,6 @@ from tune_resume.check.verdict import ENVIRONMENT_VARIABLE, CannotVerify
 from tune_resume.errors import ResumeDiffers
 from tune_resume.state.paths import as_names, is_under
 from tune_resume.state.rng import get_rng_state, set_rng_state
-from tune_resume.storage.json_data import to_json
 from tune_resume.tune.probe import CHDIR_VARIABLE, Probe, ProbeTrial, run_probe
 
 _MAX_ERROR_LINES_SHOWN = 30
@@ -163,8 +161,6 @@ def _resume_in_new_process(job: bytes, saved: Any, run_number: int, folder: str)
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     if ray.is_initialized():
         environment["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-    saved = copy.copy(saved)
-    saved.metrics = to_json(saved.metrics)  # the new process may be unable to import what they hold
     process = subprocess.run(
         [sys.executable, "-m", __name__],
         input=pickle.dumps((job, saved, run_number)),

@@ -19,7 +19,7 @@ from tune_resume.check.verdict import CannotVerify
 from tune_resume.storage.json_data import to_json
 from tune_resume.storage.layout import MANIFEST
 from tune_resume.storage.path import StoragePath
-from tune_resume.tune.private.checkpoints import path_of
+from tune_resume.tune.private.checkpoints import path_of, training_result
 
 CHDIR_VARIABLE = "RAY_CHDIR_TO_TRIAL_DIR"
 
@@ -121,9 +121,10 @@ def _train(trainable: Any, save: bool = True) -> _Step | None:
         saved = trainable.save() if save else None
     except NotImplementedError:
         raise CannotVerify("it has no save_checkpoint, so it reports no checkpoint") from None
-    # A copy, since the next step may change a list that the result holds.
-    values = {key: value for key, value in result.items() if key != "config"}
-    return _Step(to_json(values), seconds, saved if saved and saved.checkpoint else None)
+    # As plain data: the next step may change a list in it, and another process may lack its classes.
+    values = to_json({key: value for key, value in result.items() if key != "config"})
+    has_checkpoint = saved is not None and saved.checkpoint is not None
+    return _Step(values, seconds, training_result(path_of(saved), values) if has_checkpoint else None)
 
 
 def _observe(step: _Step, in_full: bool) -> Observation:
