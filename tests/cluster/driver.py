@@ -97,9 +97,10 @@ def scheduler_for(plan):
     name = plan.get("scheduler", "SafeBOHB")
     if name == "stock":
         return HyperBandForBOHB(max_t=9)
+    checks = {"verify_resume": plan.get("verify_resume", False)}
     if name in inner:
-        return tune_resume.SafeScheduler(inner[name]())
-    return getattr(tune_resume, name)(**{"max_t": 9, **arguments}) if name else None
+        return tune_resume.SafeScheduler(inner[name](), **checks)
+    return getattr(tune_resume, name)(**{"max_t": 9, **checks, **arguments}) if name else None
 
 
 def search_for(plan, stage):

@@ -87,7 +87,7 @@ class ReplayComparer:
         self._unjudged.clear()
 
     def _numbers(self, result: Result) -> Numbers:
-        metric = self._search.settings["metric"]
+        metric = self._search.settings.get("metric")
         return {
             key: as_number(value)
             for key, value in result.items()

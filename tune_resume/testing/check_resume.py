@@ -23,7 +23,7 @@ from tune_resume.check.verdict import ENVIRONMENT_VARIABLE, CannotVerify
 from tune_resume.errors import ResumeDiffers
 from tune_resume.state.paths import as_names, is_under
 from tune_resume.state.rng import get_rng_state, set_rng_state
-from tune_resume.tune.probe import CHDIR_VARIABLE, Probe, ProbeTrial, run_probe
+from tune_resume.tune.probe import CHDIR_VARIABLE, Probe, ProbeTrial, as_tune_sends_it, run_probe
 
 _MAX_ERROR_LINES_SHOWN = 30
 _RESULTS_FILE = "results"
@@ -77,7 +77,7 @@ def check_resume(
     rules = Rules(tolerance=tolerance, is_ignored=lambda key: _is_ignored(key, ignored))
     with tempfile.TemporaryDirectory(prefix="check_resume-") as folder, _checking_environment():
         probe = Probe(
-            trainable_class,
+            as_tune_sends_it(trainable_class),
             dict(config or {}),
             ProbeTrial(_TRIAL_ID, name),
             _storage_in(folder),

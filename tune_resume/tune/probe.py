@@ -57,6 +57,11 @@ class _Step:
     saved: Any  # None if a function reported no checkpoint with it
 
 
+def as_tune_sends_it(trainable_class: Any) -> Any:
+    """A new subclass, which is pickled with its attributes. One of them carries what `register` was given."""
+    return type(trainable_class.__name__, (trainable_class,), {})
+
+
 def run_probe(probe: Probe) -> tuple[Run, Any]:
     """Returns what the steps gave, and the save to resume from. Raises `CannotVerify` if there is none."""
     storage = _storage_for(probe)

@@ -27,7 +27,7 @@ from tune_resume.search.tune_events import CheckEnded
 from tune_resume.storage.layout import CHECK
 from tune_resume.storage.path import StoragePath
 from tune_resume.tune.driver.trials import describe_error
-from tune_resume.tune.probe import CHDIR_VARIABLE, Probe, ProbeActor, ProbeTrial
+from tune_resume.tune.probe import CHDIR_VARIABLE, Probe, ProbeActor, ProbeTrial, as_tune_sends_it
 
 POLL_S = 0.05
 STOP_WITHIN_S = 2.0
@@ -150,7 +150,7 @@ def _probe_of(trial: Trial) -> Probe:
     storage = copy.copy(trial.storage)
     storage.trial_dir_name = f"{CHECK}/{trial_id}_0"  # a trial's number is its default seed
     probe_trial = ProbeTrial(trial_id, f"{trial.trainable_name}_{trial_id}", trial.placement_group_factory)
-    return Probe(trial.get_trainable_cls(), trial.config, probe_trial, storage)
+    return Probe(as_tune_sends_it(trial.get_trainable_cls()), trial.config, probe_trial, storage)
 
 
 def _actor_options(request: Any, group: Any) -> dict[str, Any]:
