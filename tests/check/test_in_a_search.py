@@ -123,9 +123,9 @@ def test_an_interrupted_check_leaves_no_verdict(is_preempted, caplog):
 
 
 def replaying(scenario, factor):
-    """Trial 0 loses its worker in its last rung, and the steps that it repeats score `factor` times as much."""
+    """Trial 0 loses its worker in its last rung, and each step that it repeats scores `factor` as much."""
     scenario.by_q[0].scores = [-1.0] * 9
-    scenario.worker_deaths, result_of = {(0, 6)}, scenario.result_of
+    scenario.worker_deaths, result_of = {(-1.0, 6)}, scenario.result_of
 
     def result(number, iteration):
         found = result_of(number, iteration)
