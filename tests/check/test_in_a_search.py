@@ -141,6 +141,7 @@ def replaying(scenario, factor):
     ("verdict", "factor", "is_reported"),
     [
         (None, 1.001, True),
+        (None, 1.00001, False),
         (VERIFIED, 1.001, True),
         (VERIFIED, 1 + 1e-7, False),
         (Verdict("noisy", "", 1e-7), 1.001, True),

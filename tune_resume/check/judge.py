@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 from tune_resume.check import names
 from tune_resume.check.values import ABSENT, Key, Observation, Run, Value, are_close, distance
-from tune_resume.check.verdict import FAR, ROUNDING, Verdict
+from tune_resume.check.verdict import FAR, FLOAT32_PRECISION, ROUNDING, Verdict
 
-FLOAT32_PRECISION = 1e-7
 SMALL_NOISE = 1e-4  # noise below this cannot move a coarse value by `LARGE_JUMP`
 LARGE_JUMP = 0.25
 MAX_DIFFERENCES_SHOWN = 8

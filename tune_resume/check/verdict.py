@@ -8,6 +8,7 @@ CheckOutcome = Literal["verified", "noisy", "differs", "unverified"]
 
 ENVIRONMENT_VARIABLE = "TUNE_RESUME_CHECK"  # "1" in the check's processes
 # Relative differences. A few float32 roundings never count, and others only if they are far above the noise.
+FLOAT32_PRECISION = 1e-7
 ROUNDING = 1e-6
 FAR = 1000
 

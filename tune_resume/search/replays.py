@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tune_resume.check.names import describes_the_process, measures_quality
-from tune_resume.check.verdict import FAR, ROUNDING
+from tune_resume.check.verdict import FAR, FLOAT32_PRECISION, ROUNDING
 from tune_resume.search.context import SearchContext
 from tune_resume.search.journal_events import ReplayDiffered
 from tune_resume.search.numbers import as_number
@@ -79,10 +79,14 @@ class ReplayComparer:
     def record_mismatches(self) -> None:
         """Call it once the check has measured the noise, or will not."""
         verdict = self._search.state.verdict
-        noise = verdict.noise if verdict else 0.0
         for mismatch in self._unjudged:
-            # Noise grows with every step, and the check has measured that of one.
-            if not noise or (mismatch.is_first_step and mismatch.size > FAR * noise):
+            if verdict is None or verdict.outcome == "unverified":
+                counts = mismatch.size > FAR * FLOAT32_PRECISION
+            elif verdict.noise:  # it grows with every step, and the check has measured that of one
+                counts = mismatch.is_first_step and mismatch.size > FAR * verdict.noise
+            else:
+                counts = True
+            if counts:
                 self._search.state.record(mismatch.event)
         self._unjudged.clear()
 
