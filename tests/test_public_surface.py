@@ -57,6 +57,7 @@ FLAGS = {
     "repair": "--apply",
     "gc": "--metric --mode --keep-best --apply",
     "inspect": "",
+    "check": "--steps",
 }
 
 

@@ -23,6 +23,7 @@ from tune_resume.errors import TuneResumeError
 from tune_resume.maintenance.gc import plan_gc
 from tune_resume.maintenance.repair import plan_repair
 from tune_resume.storage.path import StoragePath
+from tune_resume.testing.check_script import check_script
 
 _FOLDER_HELP = "an experiment, one trial, or a folder of experiments; a path or an address such as s3://..."
 
@@ -100,6 +101,15 @@ def _inspect(checkpoint: str, other: str | None) -> int:
     return 0
 
 
+def _check(script: str, arguments: list[str], steps: int) -> int:
+    if steps < 1:
+        raise CommandError(f"--steps is {steps}; it must be 1 or more.")
+    verdict = check_script(script, arguments, steps)
+    for line in verdict.message.splitlines():
+        print_line(line)
+    return {"differs": 1, "unverified": 2}.get(verdict.outcome, 0)
+
+
 def _non_negative_integer(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected an integer, 0 or more, and found {text!r}")
@@ -124,6 +134,12 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", _inspect, "show what a checkpoint holds, or how two differ")
     inspect.add_argument("checkpoint", help="a checkpoint_* folder")
     inspect.add_argument("other", nargs="?", help="a second one, to compare it with")
+    check = command("check", _check, "test that a script which uses Loop resumes exactly")
+    check.add_argument(
+        "--steps", type=int, default=1, metavar="N", help="steps before the save, and after it (default: 1)"
+    )
+    check.add_argument("script", help="a Python file; it runs in a scratch folder")
+    check.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
     for subparser in (audit, repair, gc):
         subparser.add_argument("folder", help=_FOLDER_HELP)
     for subparser in (audit, gc):
