@@ -32,6 +32,7 @@ SIGNATURES = {
     "ResumableTrainable.save": "self, checkpoint_dir=None",
     "ResumableTrainable.restore": "self, checkpoint_path",
     "load": "path, *, allow_pickle=False, **objects",
+    "batches": "loader",
     "register": "cls, get_state, set_state",
     "check_resume": "cls, config=None, *, steps=3, tolerance=0.0, ignore=()",
 }
@@ -85,7 +86,7 @@ def test_flags(command, capsys):
 
 
 def test_importing_the_package_imports_neither_ray_nor_torch():
-    code = "import sys, tune_resume as t; t.Loop, t.load, t.register; "
+    code = "import sys, tune_resume as t; t.Loop, t.batches([1]), t.load, t.register; "
     code += " sys.exit(bool({'ray', 'torch'} & set(sys.modules)))"
     assert subprocess.call([sys.executable, "-c", code]) == 0
 

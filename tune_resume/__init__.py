@@ -17,6 +17,7 @@ from tune_resume.errors import (
 )
 
 if TYPE_CHECKING:
+    from tune_resume.data.endless import batches
     from tune_resume.loop import Loop
     from tune_resume.registration import register
     from tune_resume.state.load import load
@@ -34,6 +35,7 @@ _LAZY_MODULES = {
     "SafeBOHB": "tune.driver.schedulers",
     "SafeHyperBand": "tune.driver.schedulers",
     "SafeScheduler": "tune.driver.schedulers",
+    "batches": "data.endless",
     "check_resume": "testing.check_resume",
     "load": "state.load",
     "register": "registration",
@@ -55,6 +57,7 @@ __all__ = [
     "TuneResumeError",
     "UnsavableState",
     "UnsupportedVersion",
+    "batches",
     "check_resume",
     "load",
     "register",

@@ -9,7 +9,9 @@ from tune_resume.state import values
 from tune_resume.state.arrays.base import Array, ArrayLibrary, StackableArrayLibrary
 from tune_resume.state.format.document import Node
 from tune_resume.state.handlers import (
+    accelerate_fabric,
     containers,
+    data_loaders,
     datasets,
     fallback,
     keras,
@@ -32,6 +34,8 @@ BUILT_IN = [
     *torch_tensors.REGISTRATIONS,
     *torch_modules.REGISTRATIONS,
     *datasets.REGISTRATIONS,
+    *data_loaders.REGISTRATIONS,
+    *accelerate_fabric.REGISTRATIONS,
     *keras.REGISTRATIONS,
 ]
 

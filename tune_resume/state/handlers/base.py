@@ -168,6 +168,7 @@ class Handler:
     has_settings = False  # under `load`, plain values that training did not change stay the caller's
     code_defines_parts = False  # the code decides which parts it has, and their order
     needs_registration = False  # only a process that has called `register` can restore it
+    older_kinds: tuple[str, ...] = ()  # what earlier releases stored the same objects as
     class_may_change = False  # training may assign to its `__class__`
 
     def __init__(self, kind: str) -> None:

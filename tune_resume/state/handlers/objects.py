@@ -27,7 +27,10 @@ from tune_resume.state.handlers.base import (
 )
 from tune_resume.state.names import ABSENT
 
-LIVE_ITERATOR = "is a live iterator, whose position cannot be saved. Create it again in each step"
+LIVE_ITERATOR = (
+    "is a live iterator, whose position cannot be saved. For a data loader, use tune_resume.batches(loader). "
+    "Otherwise create it again in each step"
+)
 USE_REGISTER = "Call tune_resume.register(cls, get_state, set_state) for its class, or for its holder's"
 _PICKLE_PROTOCOL = 4
 

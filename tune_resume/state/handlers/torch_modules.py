@@ -1,4 +1,4 @@
-"""torch modules, optimizers, data loaders and hook handles."""
+"""torch modules, optimizers and hook handles."""
 
 import sys
 from collections.abc import Iterable
@@ -21,9 +21,7 @@ from tune_resume.state.handlers.base import (
 )
 from tune_resume.state.handlers.objects import (
     GETSTATE,
-    OBJECT,
     PICKLE,
-    STATE_DICT,
     AttributesHandler,
     get_attributes,
     set_attributes,
@@ -214,20 +212,6 @@ def _move_state_to_parameters(optimizer: Any, group: dict[str, Any]) -> None:
                 state[key] = value.to(parameter.device)
 
 
-class DataLoaderHandler(Handler):
-    is_stored = False
-
-    def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
-        if hasattr(obj, "load_state_dict"):
-            return STATE_DICT.refine(obj, from_setup, context)
-        if obj.persistent_workers:
-            raise CannotSave(
-                "has persistent_workers=True, and the random generators inside its workers cannot be saved. "
-                "Set persistent_workers=False"
-            )
-        return OBJECT
-
-
 class HookHandleHandler(Handler):
     """Stores only a handle that a step made and whose hook has been removed."""
 
@@ -259,6 +243,5 @@ REGISTRATIONS = [
         ],
     ),
     Registration(OptimizerHandler("optimizer"), class_names=["torch.Optimizer"]),
-    Registration(DataLoaderHandler("loader"), class_names=["torch.DataLoader"]),
     Registration(HookHandleHandler("handle"), class_names=["torch.RemovableHandle"]),
 ]

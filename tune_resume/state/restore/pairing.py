@@ -88,7 +88,8 @@ class Pairing(ABC):
 
     def _pair_parts(self, stored: int, live: int, parent_path: str) -> None:
         stored_parts, live_parts = self._stored[stored]["parts"], self._live[live]["parts"]
-        for label in stored_parts | live_parts:
+        has_older_kind = self._stored[stored]["kind"] in handler_for_node(self._live[live]).older_kinds
+        for label in stored_parts if has_older_kind else stored_parts | live_parts:
             path = join(parent_path, label)
             if self._skips(path, stored, label in stored_parts, label in live_parts):
                 self.skipped.add((stored, label))
@@ -109,7 +110,9 @@ class Pairing(ABC):
 
         stored_node, live_node = self._stored[stored], self._live[live]
         handler = handler_for_node(stored_node)
-        if not self._kinds_match(handler, handler_for_node(live_node), parent):
+        live_handler = handler_for_node(live_node)
+        has_older_kind = handler.kind in live_handler.older_kinds
+        if not has_older_kind and not self._kinds_match(handler, live_handler, parent):
             same_class = _short_class_name(stored_node) == _short_class_name(live_node)
             if handler.needs_registration and same_class and not self.accept_if_allowed(path):
                 self.problems.append(unregistered(stored_node))
