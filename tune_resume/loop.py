@@ -1,13 +1,18 @@
 """The public `Loop`: the Ray-free loop of `trial/loop.py`, connected to Tune when it runs in a trial."""
 
+import difflib
 import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tune_resume.experiment.script_lease import ScriptLease
+from tune_resume.log import logger
 from tune_resume.trial.loop import BaseLoop, TuneTrial
 from tune_resume.tune.worker.child_actors import ChildActors
+
+_OPTIONS = ("folder", "seed", "config", "not_saved", "allow_missing", "save_every_s")
 
 
 class Loop(BaseLoop):
@@ -73,8 +78,22 @@ class Loop(BaseLoop):
             source_file=caller.filename,
             tune_trial=_current_tune_trial(),
             actors=ChildActors(),
+            lease=ScriptLease(),
         )
+        _warn_about_misspelt_options(objects)
         self.track(**objects)
+
+
+def _warn_about_misspelt_options(names: Iterable[str]) -> None:
+    for name in names:
+        for option in difflib.get_close_matches(name, _OPTIONS, n=1, cutoff=0.85):
+            if name != f"{option}s":  # `seeds` and `configs` are likely names for objects
+                logger.warning(
+                    "Loop has no option %s, so it is taken as an object to track. Did you mean %s? If not, "
+                    "pass it to loop.track().",
+                    name,
+                    option,
+                )
 
 
 def _current_tune_trial() -> TuneTrial | None:

@@ -37,15 +37,11 @@ def means(trainable, steps):
 
 
 @pytest.fixture
-def in_trial(tmp_path, monkeypatch):
+def in_trial(storage):
     """Builds a trainable as a Tune worker would, in a trial's folder."""
-    monkeypatch.setenv("RAY_CHDIR_TO_TRIAL_DIR", "0")
-    monkeypatch.setattr(
-        "ray.train._internal.storage._get_ray_train_session_dir", lambda: str(tmp_path / "ray")
-    )
 
     def build(cls=Walk, name="a", **config):
-        return cls(config, storage=StorageContext(tmp_path, "exp", trial_dir_name=name))
+        return cls(config, storage=storage(name))
 
     return build
 

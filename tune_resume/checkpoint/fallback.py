@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from tune_resume.checkpoint.history import Identity, checkpoint_number, checkpoi
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
 from tune_resume.checkpoint.verify import find_damage
 from tune_resume.errors import CheckpointDamaged
+from tune_resume.storage.configs import changed_keys
 from tune_resume.storage.path import StoragePath
 
 # An object store that has just recovered can answer "not found" for a file that it holds. So a remote
@@ -17,6 +18,7 @@ from tune_resume.storage.path import StoragePath
 REMOTE_RECHECK_S = 2.0
 
 # Verifies a checkpoint, then loads it. Returns None, and loads nothing, if this package did not write it.
+# It may raise `CheckpointDamaged` only about that checkpoint, and only before it has changed anything.
 Load = Callable[[StoragePath], Manifest | None]
 
 
@@ -37,7 +39,7 @@ class CheckpointSelector:
         folder: StoragePath,
         identity: Identity,
         rays_checkpoint: StoragePath | None,
-        config: dict[str, Any],
+        config: Mapping[str, Any],
     ) -> None:
         self._folder = folder
         self._identity = identity
@@ -115,7 +117,7 @@ class CheckpointSelector:
 
     def _has_copied(self, checkpoint: StoragePath) -> bool:
         newest = self._newest_own_manifest()
-        if newest is None or not newest.origin or newest.config != self._config:
+        if newest is None or not newest.origin or changed_keys(newest.config, self._config):
             return False
         manifest = _manifest_or_none(checkpoint)
         if manifest is None:  # the other trial may have deleted it since

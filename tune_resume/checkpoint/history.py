@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 
 from tune_resume.checkpoint.manifest import AUTOMATIC, RAY_METADATA_KEYS, Manifest, read_manifest
 from tune_resume.errors import CheckpointDamaged
+from tune_resume.log import logger
 from tune_resume.storage.layout import DAMAGED_PREFIX, IDENTITY, PACKAGE_DIR, RAY_METADATA
 from tune_resume.storage.path import ABSENT, TEMPORARY_PREFIX, StoragePath
 from tune_resume.storage.records import (
@@ -100,6 +101,14 @@ def checkpoints(trial: StoragePath) -> list[StoragePath]:
             numbers[name] = number
     newest_first = sorted(numbers, key=lambda name: numbers[name], reverse=True)
     return [trial / name for name in newest_first]
+
+
+def newest_if_trial_folder(path: StoragePath) -> StoragePath:
+    """The newest checkpoint in a trial's or a `Loop`'s folder. Any other path is returned as it is."""
+    if (path / IDENTITY).exists() and (found := checkpoints(path)):
+        logger.info("%s holds a run, so its newest checkpoint, %s, is loaded.", path, found[0].name)
+        return found[0]
+    return path
 
 
 def next_checkpoint(trial: StoragePath, rays_highest_number: int = -1) -> StoragePath:

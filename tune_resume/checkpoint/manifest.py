@@ -57,11 +57,13 @@ class Manifest:
     # What the user's `save_checkpoint` returned: {"kind": "folder" | "dict" | "path", "path"}
     returned: dict[str, str] | None = None
     pickled: list[str] = field(default_factory=list)  # attributes that are stored as pickles
+    warnings: list[str] = field(default_factory=list)  # about state that the run had and did not save
     pool: str | None = None  # where pooled files are, relative to the checkpoint
     files: dict[str, FileEntry] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        return encode_record(asdict(self))
+        files = {name: asdict(entry) for name, entry in self.files.items()}
+        return encode_record({**vars(self), "files": files})  # `asdict` would copy a large config
 
 
 def read_manifest(checkpoint: StoragePath) -> Manifest:

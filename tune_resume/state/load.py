@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from tune_resume.checkpoint.history import checkpoints
+from tune_resume.checkpoint.history import checkpoints, newest_if_trial_folder
 from tune_resume.checkpoint.verify import open_verified
 from tune_resume.errors import CheckpointDamaged, StateMismatch
 from tune_resume.state.registry import can_restore_in_place
@@ -18,7 +18,8 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
     are not changed.
 
     Args:
-        path: One checkpoint: a folder, a URI, or a Ray `Checkpoint`.
+        path: One checkpoint: a folder, a URI, or a Ray `Checkpoint`. A trial's or a `Loop`'s folder
+            means its newest checkpoint.
         allow_pickle: Allow unpickling, and importing the classes that the checkpoint names. Without it
             no code from the checkpoint runs, so the checkpoint may come from someone else.
         **objects: The objects to load into, each under the name of the attribute that was saved. A dotted
@@ -37,7 +38,7 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
     """
     if not objects:
         raise ValueError("load() was given nothing to fill. Name the objects, as in load(path, model=model).")
-    folder = _storage_path(path)
+    folder = newest_if_trial_folder(_storage_path(path))
     immutable = [name for name, obj in objects.items() if not can_restore_in_place(obj)]
     if immutable:
         raise StateMismatch(
@@ -49,15 +50,27 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
         with open_verified(folder) as verified:
             LiveState().restore(roots, verified, only=tuple(objects), allow_pickle=allow_pickle)
     except CheckpointDamaged as error:
-        inside = checkpoints(folder) if folder.exists() and not folder.info().is_file else []
-        advice = f"Pass one checkpoint, such as {inside[0]}." if inside else "Load another checkpoint."
-        raise CheckpointDamaged(f"{folder.parent}/{error}. Nothing was loaded. {advice}") from None
+        raise CheckpointDamaged(f"{folder.parent}/{error}. Nothing was loaded. {_advice(folder)}") from None
     replaced = [name for name, obj in objects.items() if roots.get(name) is not obj]
     if replaced:
         raise StateMismatch(
             f"{', '.join(replaced)} in {folder} is another kind of object than the one given. "
             f"`tune-resume inspect {folder}` shows what it holds."
         )
+
+
+def _advice(folder: StoragePath) -> str:
+    if folder.exists() and not folder.info().is_file:
+        if inside := checkpoints(folder):
+            return f"Pass one checkpoint, such as {inside[0]}."
+        for entry in folder.entries():
+            trial = folder / entry.base_name
+            if not entry.is_file and checkpoints(trial):
+                return (
+                    f"It holds trials: pass the folder of one, such as {trial}, or "
+                    "results.get_best_result().checkpoint."
+                )
+    return "Load another checkpoint."
 
 
 def _storage_path(path: Any) -> StoragePath:

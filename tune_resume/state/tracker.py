@@ -13,7 +13,7 @@ from tune_resume.errors import StateMismatch, UnsavableState
 from tune_resume.state import gradients
 from tune_resume.state.arrays.safetensors import fingerprint
 from tune_resume.state.format.document import StateFiles
-from tune_resume.state.paths import as_names, relative_to
+from tune_resume.state.paths import as_names, misspelt_names, relative_to
 from tune_resume.state.registry import handler_for_node, library_of
 from tune_resume.state.remote import Remote
 from tune_resume.state.restore.build import Builder
@@ -28,7 +28,7 @@ from tune_resume.state.save.baseline import Baseline
 from tune_resume.state.save.capture import MIN_SHARED_BYTES, Capture
 from tune_resume.state.save.staging import Staging
 from tune_resume.state.save.walk import Walk
-from tune_resume.storage.json_data import to_json
+from tune_resume.storage.configs import changed_keys, config_to_json
 from tune_resume.storage.layout import PACKAGE_DIR
 
 logger = logging.getLogger(__name__)
@@ -75,11 +75,17 @@ class LiveState:
         for _, handle, path in _actors(walk):
             self._call_actor(handle, path, "note_setup", relative_to(path, self._not_saved))
 
+    def walk(self, roots: dict[str, Any]) -> Walk:
+        """The objects that a save would hold now."""
+        return self._walk(roots, {}, self._baseline.walk)
+
     # Saving
 
     def refusals(self, roots: dict[str, Any]) -> dict[str, str]:
         """The reason for each object that cannot be saved, by path."""
-        walk = self._walk(roots, {}, self._baseline.walk)
+        walk = self.walk(roots)
+        for warning in misspelt_names(self._not_saved, walk.left_out, walk.paths()):
+            logger.warning("%s", warning)
         for _, handle, path in _actors(walk):
             walk.refusals |= _prefixed(path, self._call_actor(handle, path, "refusals"))
         return walk.refusals
@@ -117,7 +123,8 @@ class LiveState:
         walk = self._walk(roots, rng_state, self._baseline.walk)
         self._baseline.release_unreachable(walk)
         capture = Capture(walk, self._baseline, rng_state)
-        for number, handle, path in _actors(walk):
+        actors = _actors(walk)
+        for number, handle, path in actors:
             files, pickled, refusals = self._call_actor(handle, path, "capture")
             capture.add_actor(number, files, pickled)
             walk.refusals |= _prefixed(path, refusals)
@@ -145,6 +152,7 @@ class LiveState:
         config: Mapping[str, Any] | None = None,
         allow_missing: Iterable[str] = (),
         only: Iterable[str] | None = None,
+        user_chose_only: bool = False,
         allow_pickle: bool = True,
         then: Callable[[], None] | None = None,
         context: str = "",
@@ -154,6 +162,7 @@ class LiveState:
         Args:
             config: The trial's config, to compare with the checkpoint's.
             only: Load just these paths, as `load` does. Without it, the whole trial resumes.
+            user_chose_only: Whether the user wrote those paths, and so wants even the settings they name.
             then: Runs after the objects are restored and before the global random generators are.
             context: Added to the message of a `StateMismatch`.
         """
@@ -161,11 +170,14 @@ class LiveState:
         policy: type[Policy]
         if only is None:
             policy = ResumePolicy
-            config_changed = config is not None and to_json(config) != verified.manifest.config
+            config_changed = config is not None and bool(changed_keys(verified.manifest.config, config))
         else:
             policy, only = LoadPolicy, as_names(only)
             config_changed = config is not None  # a new trial's settings always come from its own config
         request = Request(config_changed, allow_pickle, only, as_names(allow_missing))
+        if only is not None and config is not None:
+            named = only if user_chose_only else ()
+            request = replace(request, named_by_user=named, config_values=_leaves(config_to_json(config)))
 
         prepared = self.prepare(roots, StateFiles.of(verified), policy, request)
         if prepared.plan.problems:
@@ -186,11 +198,14 @@ class LiveState:
             files, roots, self._baseline.walk, lambda: self._walk(dict(roots), {}, None)
         )
         plan = Plan(policy(files, current.nodes, replace(request, not_saved=self._not_saved)), current)
-        actors = []
-        for number in plan.order:
-            is_live_actor = handler_for_node(plan.nodes[number]).is_actor and number in plan.live
-            if is_live_actor and self._prepare_actor(plan, number, files.of_actor(number)):
-                actors.append(number)
+        live_actors = [
+            number
+            for number in plan.order
+            if handler_for_node(plan.nodes[number]).is_actor and number in plan.live
+        ]
+        actors = [
+            number for number in live_actors if self._prepare_actor(plan, number, files.of_actor(number))
+        ]
         return PreparedRestore(plan, files, actors)
 
     def apply(self, prepared: PreparedRestore, roots: dict[str, Any], rebuilt: dict[str, np.ndarray]) -> Any:
@@ -239,6 +254,15 @@ def _actors(walk: Walk) -> list[tuple[int, Any, str]]:
     ]
 
 
+def _leaves(data: Any) -> frozenset[str]:
+    """The `repr` of each number and string in JSON data."""
+    if isinstance(data, dict):
+        data = list(data.values())
+    if isinstance(data, list):
+        return frozenset(leaf for item in data for leaf in _leaves(item))
+    return frozenset([repr(data)])
+
+
 def _prefixed(actor_path: str, refusals: dict[str, str]) -> dict[str, str]:
     return {f"{actor_path}.{path}": reason for path, reason in refusals.items()}
 
@@ -246,6 +270,12 @@ def _prefixed(actor_path: str, refusals: dict[str, str]) -> dict[str, str]:
 def _mismatch_message(verified: Verified, plan: Plan, context: str) -> str:
     lines = [f"{verified.source} is intact, but does not fit what the code builds now. Nothing was loaded."]
     lines += [f"  {problem}" for problem in sorted(set(plan.problems))]
+    own_files = [name for name in verified.manifest.files if not name.startswith(f"{PACKAGE_DIR}/")]
+    if own_files and plan.policy.is_partial:
+        lines.append(
+            f"The training code also saved files of its own there, such as {', '.join(own_files[:5])}. "
+            "Load those with the library that wrote them."
+        )
     if context:
         lines.append(context)
     lines.append(

@@ -21,7 +21,7 @@ from tune_resume.check.values import Observation, result_values
 from tune_resume.checkpoint.history import checkpoints
 from tune_resume.loop import Loop
 from tune_resume.storage.json_data import to_json
-from tune_resume.storage.path import StoragePath
+from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath
 from tune_resume.testing.check_script import OBSERVATIONS, SAVED
 
 
@@ -47,7 +47,8 @@ class Recorder:
     def on_step_saved(self, iteration: int) -> None:
         result, self._result = self._result, {}
         if self._is_straight and iteration == self._saved_at:
-            shutil.copytree(self.folder, self._scratch / SAVED)
+            heartbeats = shutil.ignore_patterns(f"{TEMPORARY_PREFIX}*")  # the lease's; they come and go
+            shutil.copytree(self.folder, self._scratch / SAVED, ignore=heartbeats)
         if iteration >= self._saved_at:
             seconds = time.perf_counter() - self._step_started
             newest = checkpoints(StoragePath.at(self.folder))[0]

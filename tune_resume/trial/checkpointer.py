@@ -6,24 +6,26 @@ loads it.
 
 import time
 import uuid
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tune_resume.checkpoint.fallback import CheckpointSelector, RestoreOutcome
 from tune_resume.checkpoint.history import (
     Identity,
+    checkpoint_number,
     checkpoints,
     ensure_identity,
     next_checkpoint,
     predates_package,
 )
 from tune_resume.checkpoint.manifest import ASKED, AUTOMATIC, Manifest
-from tune_resume.errors import CheckpointDamaged
+from tune_resume.errors import CannotResume, CheckpointDamaged
 from tune_resume.log import logger
+from tune_resume.storage.configs import config_to_json
 from tune_resume.storage.json_data import to_json
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial import loader, provenance
 from tune_resume.trial.progress import Progress
+from tune_resume.trial.results import ReservedKeys, with_plain_numbers
 from tune_resume.trial.saver import CheckpointSaver
 from tune_resume.trial.source import StateSource, TrialInfo
 
@@ -35,20 +37,18 @@ class UnreportedResult(NamedTuple):
     checkpoint: StoragePath
 
 
-class DeferredInitialize(NamedTuple):
-    """An `initialize_from` that was put off because the trial has checkpoints of its own."""
-
-    checkpoint: StoragePath
-    only: Iterable[str] | None
-
-
 class TrialCheckpointer:
     def __init__(self, source: StateSource, trial: TrialInfo) -> None:
         self.folder = trial.folder
         self.saver = CheckpointSaver(source, trial)
         # After `resume`, the caller must act on these two if they are set.
         self.unreported_result: UnreportedResult | None = None
-        self.deferred_initialize: DeferredInitialize | None = None
+        self.deferred_initialize: loader.StartingPoint | None = (
+            None  # put off, since the trial has checkpoints
+        )
+
+        self.resumed_from: Manifest | None = None  # what the last `resume` loaded
+        self.warnings: list[str] = []  # about state that is not saved; each manifest records them
 
         self._source = source
         self._trial = trial
@@ -60,14 +60,21 @@ class TrialCheckpointer:
         self._parent: str | None = None
         self._origin: dict[str, Any] | None = None
         self._next_result_keys: dict[str, str] = {}
+        self._next_number: int | None = None  # that a save may get, if no one else saves in the folder
+        self._reserved_keys = ReservedKeys()
         self._mark_saved(0)
 
     def add_result_keys(self, result: dict[str, Any], redelivered: bool = False) -> dict[str, Any]:
         """Add the package's keys. Every result has all of them, so that progress.csv keeps its columns."""
-        result["experiment_id"] = self._identity.experiment_id
-        result["redelivered"] = redelivered
-        result["resume_note"] = self._next_result_keys.pop("resume_note", "")
-        result["restored_from"] = self._next_result_keys.pop("restored_from", "")
+        own_keys = {
+            "experiment_id": self._identity.experiment_id,
+            "redelivered": redelivered,
+            "resume_note": self._next_result_keys.pop("resume_note", ""),
+            "restored_from": self._next_result_keys.pop("restored_from", ""),
+        }
+        if not redelivered:  # a stored result has had them added once already
+            self._reserved_keys.rename_users_values(result, own_keys)
+        result.update(own_keys)
         return result
 
     # Saving
@@ -81,7 +88,7 @@ class TrialCheckpointer:
             self.save_next(progress, AUTOMATIC, background=True)
 
     def has_unsaved_steps(self, progress: Progress) -> bool:
-        return progress.iteration != self._saved_iteration
+        return progress.iteration != self.saved_iteration
 
     def save_next(
         self, progress: Progress, reason: str, rays_highest_number: int = -1, background: bool = False
@@ -90,9 +97,27 @@ class TrialCheckpointer:
         assert self.folder
         self.saver.wait()  # a background save takes its number only when it commits
         target = next_checkpoint(self.folder, rays_highest_number)
+        self._refuse_if_another_saved(target)
         self.save(target, progress, reason, background)
         self._mark_saved(progress.iteration)
         return target
+
+    def expect_to_be_the_only_writer(self) -> None:
+        """From now on, refuse to save after a checkpoint that something else has put in the folder."""
+        assert self.folder
+        self._next_number = checkpoint_number(next_checkpoint(self.folder).name)
+
+    def _refuse_if_another_saved(self, target: StoragePath) -> None:
+        number = checkpoint_number(target.name)
+        if self._next_number is None or number is None:
+            return
+        if number > self._next_number:
+            raise CannotResume(
+                f"Another Loop has saved in {self.folder} since this one restored, so this one stops, or "
+                "their checkpoints would mix. Make a new Loop to continue from the newest checkpoint, or "
+                "give each Loop a folder of its own."
+            )
+        self._next_number = number + 1
 
     def save(
         self, target: StoragePath, progress: Progress, reason: str = ASKED, background: bool = False
@@ -105,7 +130,7 @@ class TrialCheckpointer:
     def _new_manifest(self, progress: Progress, reason: str) -> Manifest:
         result = progress.result
         if result is not None:
-            result = {key: value for key, value in result.items() if key != "config"}
+            result = with_plain_numbers({key: value for key, value in result.items() if key != "config"})
         return Manifest(
             experiment_id=self._identity.experiment_id,
             trial_id=self._identity.trial_id,
@@ -114,17 +139,18 @@ class TrialCheckpointer:
             seed=self._source.seed,
             counters=to_json(progress.counters),
             result=to_json(result),
-            config=to_json(self._trial.config),
+            config=config_to_json(self._trial.config),
             class_name=self._trial.class_name,
             versions=provenance.versions(),
             git_commit=provenance.git_commit(self._trial.source_file),
             parent=self._parent,
             origin=self._origin,
+            warnings=list(self.warnings),
         )
 
     def _mark_saved(self, iteration: int) -> None:
         self._saved_at = time.monotonic()
-        self._saved_iteration = iteration
+        self.saved_iteration = iteration
 
     # Restoring
 
@@ -141,6 +167,7 @@ class TrialCheckpointer:
         """
         outcome = self._selector(rays_checkpoint).load_newest_intact(self._load_verified)
         self.unreported_result = None
+        self.resumed_from = outcome.manifest
         if outcome.manifest:
             progress = _progress_in(outcome.manifest)
         elif outcome.checkpoint:
@@ -178,19 +205,19 @@ class TrialCheckpointer:
             self._identity = Identity(self._identity.trial_id, manifest.experiment_id)
         return _progress_in(manifest)
 
-    def initialize_from(self, checkpoint: StoragePath, only: Iterable[str] | None) -> None:
+    def initialize_from(self, start: loader.StartingPoint) -> None:
         """Start a new trial from another run's objects. Put off if this trial has checkpoints."""
         if self.folder and checkpoints(self.folder):
             # It is still needed if none of them turns out to be intact.
-            self.deferred_initialize = DeferredInitialize(checkpoint, only)
+            self.deferred_initialize = start
             return
-        manifest = loader.load_named(checkpoint, self._source, self._trial, only)
+        loaded = loader.load_named(start, self._source, self._trial)
         self.deferred_initialize = None
-        self._origin = {"how": "initialize_from", "id": manifest.id, "path": str(checkpoint)}
+        self._origin = {"how": "initialize_from", "id": loaded.manifest.id, "path": str(loaded.source)}
 
     def _selector(self, rays_checkpoint: StoragePath | None) -> CheckpointSelector:
         assert self.folder
-        return CheckpointSelector(self.folder, self._identity, rays_checkpoint, to_json(self._trial.config))
+        return CheckpointSelector(self.folder, self._identity, rays_checkpoint, self._trial.config)
 
     def _load_verified(self, checkpoint: StoragePath) -> Manifest | None:
         """Returns None, and loads nothing, for a checkpoint elsewhere that this package did not write."""

@@ -1,13 +1,35 @@
 """Loads one checkpoint into the user's objects. Its files are verified before any object is changed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
+from tune_resume.checkpoint.history import newest_if_trial_folder
 from tune_resume.checkpoint.manifest import FileEntry, Manifest, read_manifest
-from tune_resume.checkpoint.verify import open_verified
+from tune_resume.checkpoint.verify import Verified, open_verified
+from tune_resume.errors import CannotResume, CheckpointDamaged
 from tune_resume.log import logger
+from tune_resume.state.paths import as_names
+from tune_resume.storage.configs import changed_keys
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial import provenance
 from tune_resume.trial.source import StateSource, TrialInfo
+from tune_resume.trial.undone_config import load_user_files_and_compare
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """What `initialize_from` was asked to load."""
+
+    checkpoint: StoragePath
+    names: tuple[str, ...]
+    user_chose_names: bool
+
+    @classmethod
+    def of(
+        cls, checkpoint: StoragePath, only: Iterable[str] | None, default: Iterable[str]
+    ) -> "StartingPoint":
+        return cls(checkpoint, as_names(default if only is None else only), only is not None)
 
 
 def load_all(checkpoint: StoragePath, source: StateSource, trial: TrialInfo) -> Manifest:
@@ -15,16 +37,19 @@ def load_all(checkpoint: StoragePath, source: StateSource, trial: TrialInfo) -> 
     saved_seed = read_manifest(checkpoint).seed
     if saved_seed != source.seed:
         # What `setup` builds can depend on the seed. Verify first: a damaged checkpoint must change nothing.
-        with open_verified(checkpoint, can_do_without=_is_from_setup):
+        with open_verified(checkpoint, can_do_without=_is_from_setup), _known_intact(checkpoint):
             source.set_up_again(saved_seed)
 
-    with open_verified(checkpoint, can_do_without=source.state.can_do_without) as verified:
+    with open_verified(checkpoint, source.state.can_do_without) as verified, _known_intact(checkpoint):
         manifest = verified.manifest
         roots = source.roots()
+        user_code_notes = []
 
         def after_objects_are_restored() -> None:
             source.set_roots(roots)
-            if manifest.returned:
+            if manifest.returned and changed_keys(manifest.config, trial.config):
+                user_code_notes.extend(load_user_files_and_compare(source, verified))
+            elif manifest.returned:
                 source.load_user_files(verified.folder, manifest.returned)
 
         notes = source.state.restore(
@@ -35,28 +60,40 @@ def load_all(checkpoint: StoragePath, source: StateSource, trial: TrialInfo) -> 
             then=after_objects_are_restored,
             context=provenance.changes_since(manifest, trial),
         )
-    for note in notes:
+    for note in notes + user_code_notes:
         logger.warning("Trial %s: %s", trial.trial_id, note)
     return manifest
 
 
-def load_named(
-    checkpoint: StoragePath, source: StateSource, trial: TrialInfo, only: Iterable[str] | None
-) -> Manifest:
-    """Fill the objects that `only` names, or all of them, and nothing else. For `initialize_from`."""
+def load_named(start: StartingPoint, source: StateSource, trial: TrialInfo) -> Verified:
+    """Fill the named objects, and nothing else. For `initialize_from`."""
     roots = source.roots()
-    if only is None:
-        names = tuple(roots)
-    elif isinstance(only, str):
-        names = (only,)
-    else:
-        names = tuple(only)
     source.state.note_setup(roots)
-    with open_verified(checkpoint) as verified:
-        context = provenance.changes_since(verified.manifest, trial)
-        source.state.restore(roots, verified, config=trial.config, only=names, context=context)
+    with open_verified(newest_if_trial_folder(start.checkpoint)) as verified:
+        notes = source.state.restore(
+            roots,
+            verified,
+            config=trial.config,
+            only=start.names,
+            user_chose_only=start.user_chose_names,
+            context=provenance.changes_since(verified.manifest, trial),
+        )
     source.set_roots(roots)
-    return verified.manifest
+    for note in notes:
+        logger.warning("Trial %s: %s", trial.trial_id, note)
+    return verified
+
+
+@contextmanager
+def _known_intact(checkpoint: StoragePath) -> Iterator[None]:
+    """Damage that the user's own code finds elsewhere must not cause a fallback from this checkpoint."""
+    try:
+        yield
+    except CheckpointDamaged as error:
+        raise CannotResume(
+            f"{checkpoint} is intact, but something that loading it needs is not: {error}\n"
+            "Fix what load_checkpoint or setup reads, then resume."
+        ) from error
 
 
 def _is_from_setup(name: str, entry: FileEntry) -> bool:

@@ -2,21 +2,29 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from tune_resume.checkpoint.manifest import ASKED, AUTOMATIC
 from tune_resume.errors import CannotResume, UnsavableState
+from tune_resume.log import logger
+from tune_resume.state.paths import as_names
 from tune_resume.state.registry import can_restore_in_place
 from tune_resume.state.remote import Remote
 from tune_resume.state.rng import end_step, seed_everything
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
+from tune_resume.trial import frames, provenance
 from tune_resume.trial.checkpointer import TrialCheckpointer
+from tune_resume.trial.loader import StartingPoint
 from tune_resume.trial.loop_source import LoopSource
 from tune_resume.trial.progress import Progress
-from tune_resume.trial.seeds import choose_seed
+from tune_resume.trial.results import with_plain_numbers
+from tune_resume.trial.seeds import choose_seed, requested_seed
 from tune_resume.trial.source import TrialInfo
+from tune_resume.trial.untracked import ReboundVariables, UntrackedOptimizers
 
 SAVE_EVERY_S_WITHOUT_REPORTS = 300.0  # inside Tune, for steps that report nothing
 
@@ -38,6 +46,23 @@ class TuneTrial(Protocol):
         """Send a result just before the function's next one, or when it returns. Not if it raises."""
 
 
+class FolderLease(Protocol):
+    """Keeps other processes out of a plain script's folder."""
+
+    def refuse_if_held(self, folder: StoragePath) -> None: ...
+
+    def hold(self, folder: StoragePath) -> AbstractContextManager[None]: ...
+
+
+@dataclass
+class OpenStep:
+    """A step that has begun and has not reached the end of the loop's body."""
+
+    asked_at: frames.Position | None
+    is_running: bool = True
+    state_at_exception: dict[str, Any] | None = None  # a copy of `loop.state`, if an exception ended it
+
+
 class BaseLoop:
     state: dict[str, Any]
     """Numbers and other plain values to save. A restore fills it before the first step."""
@@ -54,18 +79,25 @@ class BaseLoop:
         source_file: str,
         tune_trial: TuneTrial | None,
         actors: Remote,
+        lease: FolderLease,
     ) -> None:
         trial = _trial_info(tune_trial, folder, config, source_file)
         self.state = {}
         self._tune_trial = tune_trial
         self._rays_checkpoint = tune_trial.checkpoint if tune_trial else None
         self._save_every_s = save_every_s
-        self._source = LoopSource(self, not_saved, allow_missing, actors)
+        self._trial = trial
+        self._lease = lease
+        self._not_saved = as_names(not_saved)
+        self._source = LoopSource(self, self._not_saved, allow_missing, actors)
         self._checkpointer = TrialCheckpointer(self._source, trial)
         self._progress = Progress()
         self._step_metrics: dict[str, Any] | None = None  # what the current step has reported
-        self._is_in_step = False
+        self._open_step: OpenStep | None = None
         self._has_checked_state = False
+        self._rebound = ReboundVariables()
+        self._optimizers = UntrackedOptimizers()
+        self._requested_seed = requested_seed(trial.config, seed)
 
         chosen_seed = self._checkpointer.likely_seed(self._rays_checkpoint)
         if chosen_seed is None:
@@ -110,15 +142,17 @@ class BaseLoop:
             if self._source.is_restored:
                 raise UnsavableState(f"track({name}=...) comes after the restore. {advice}")
         self._source.objects.update(objects)
+        self._rebound.watch(objects)
 
     def initialize_from(self, path: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
         """Start a new run, at step 0, from an earlier run's objects. Call it after `track`.
 
         It does nothing when this run resumes from a checkpoint of its own. A plain value that the
-        earlier run never changed, such as a learning rate, stays as this run built it.
+        earlier run never changed, such as a learning rate, stays as this run built it, unless `only`
+        names it.
 
         Args:
-            path: A checkpoint's folder, as a local path or a URI.
+            path: A checkpoint's folder, or a run's for its newest checkpoint, as a local path or a URI.
             only: The names to load. By default, every tracked object, but not `loop.state`.
 
         Raises:
@@ -136,12 +170,12 @@ class BaseLoop:
             >>> weights
             [0.5, 2.0]
         """
-        if only is None:
-            only = tuple(self._source.objects)
-        self._checkpointer.initialize_from(StoragePath.at(path), only)
+        self._checkpointer.initialize_from(StartingPoint.of(StoragePath.at(path), only, self._source.objects))
 
     def restore(self) -> Path | None:
         """Load the newest intact checkpoint, if there is one. Only the first call loads anything.
+
+        The exception is a call after a step of `steps` has raised: it undoes that step.
 
         `steps` calls this itself. Call it when a framework, such as Lightning, runs the training loop.
 
@@ -162,12 +196,18 @@ class BaseLoop:
         source = self._source
         checkpointer = self._checkpointer
         if source.is_restored:
+            self._undo_step_that_raised()
             return source.restored_folder
         source.state.note_setup(source.roots())
         self._progress = checkpointer.resume(self._rays_checkpoint) or Progress()
         if deferred := checkpointer.deferred_initialize:
-            checkpointer.initialize_from(deferred.checkpoint, deferred.only)
+            checkpointer.initialize_from(deferred)
         source.is_restored = True
+        if not self._tune_trial:
+            checkpointer.expect_to_be_the_only_writer()
+        self._warn_about_checkpoint()
+        self._rebound.watch(source.objects)
+        self._optimizers.watch(lambda: source.state.walk(source.roots()).numbers, self._not_saved)
         unreported = checkpointer.unreported_result
         if self._tune_trial and unreported:
             result = checkpointer.add_result_keys(unreported.result, redelivered=True)
@@ -178,7 +218,7 @@ class BaseLoop:
         """Restore, then yield the numbers of the steps that are left. Use it in place of `range`.
 
         A step is saved when the body of the `for` loop ends. One that ends in `break` or an exception
-        is not saved.
+        is not saved. After an exception, calling this again goes back to the newest checkpoint.
 
         Args:
             count: The total number of steps, counting those before a resume. None means no limit.
@@ -189,6 +229,7 @@ class BaseLoop:
         Raises:
             UnsavableState: Something that is tracked cannot be saved.
             SaveFailed: A checkpoint could not be written.
+            CannotResume: Another script is training in the folder.
             StateMismatch: The checkpoint does not fit the tracked objects. See also `restore`.
 
         Example:
@@ -198,20 +239,38 @@ class BaseLoop:
             >>> list(Loop("runs/steps").steps(5))
             [2, 3, 4]
         """
+        own_folder = None if self._tune_trial else self._trial.folder
+        if own_folder:
+            self._lease.refuse_if_held(own_folder)
         self.restore()
-        while count is None or self.iteration < count:
-            self._is_in_step = True
-            try:
-                yield self.iteration
-            except GeneratorExit:
-                # A `break` and an exception look the same from here, so the step is not saved.
-                self._checkpointer.saver.wait_without_raising()
-                if self._tune_trial and self._step_metrics is not None:
-                    self._tune_trial.report_later(self._take_result(self.iteration + 1))
-                raise
-            finally:
-                self._is_in_step = False
-            self._end_step()
+        if count is not None and self.iteration >= count:
+            if self._open_step is None:  # a half-done step must not be saved
+                self._save_unsaved_steps()
+            return  # before the lease, so that a finished run opens in a folder that cannot be written
+        if self._open_step:
+            logger.warning(
+                "Step %d did not reach the end of the loop's body. It runs again, on top of what it has "
+                "changed already, so a resumed run may give other numbers. After a break, call "
+                "loop.report(...) to count the step as done. After an exception, build the objects and the "
+                "Loop anew.",
+                self.iteration,
+            )
+        with ExitStack() as stack:
+            if own_folder:
+                stack.enter_context(self._lease.hold(own_folder))
+            while count is None or self.iteration < count:
+                step = self._open_step = OpenStep(frames.callers_position())
+                self._step_metrics = self._source.reported_folder = None
+                try:
+                    yield self.iteration
+                except GeneratorExit:
+                    if self._open_step is step:  # a later call of `steps` has not taken over
+                        self._leave_step(step)
+                    raise
+                self._end_step()
+            self._save_unsaved_steps()
+
+    def _save_unsaved_steps(self) -> None:
         self._checkpointer.saver.wait()
         if self._checkpointer.has_unsaved_steps(self._progress):
             self._checkpointer.save_next(self._progress, AUTOMATIC)
@@ -252,14 +311,86 @@ class BaseLoop:
         if self._step_metrics is None:
             self._step_metrics = {}
         self._step_metrics.update(metrics)
-        if not self._is_in_step:
+        if self._open_step is None or not self._open_step.is_running:
             self._end_step()
+
+    def _leave_step(self, step: OpenStep) -> None:
+        """The loop's body ended early. The step may be half done, so it is not saved."""
+        step.is_running = False
+        if frames.ended_by_exception(step.asked_at, frames.callers_position()):
+            step.state_at_exception = dict(self.state)
+        self._checkpointer.saver.wait_without_raising()
+        if self._tune_trial and self._step_metrics is not None:
+            self._tune_trial.report_later(self._take_result(self.iteration + 1))
+        if not self._tune_trial and self._checkpointer.has_unsaved_steps(self._progress):
+            logger.warning(
+                "Step %d ended in break or an exception, so nothing after the timer's last save is in %s. "
+                "A rerun repeats the steps from %d on. To save every step, leave out save_every_s.",
+                self.iteration,
+                self._trial.folder,
+                self._checkpointer.saved_iteration,
+            )
+
+    def _undo_step_that_raised(self) -> None:
+        step = self._open_step
+        if step is None or step.state_at_exception is None or not self._checkpointer.saved_iteration:
+            return
+        # What the code that caught the exception has set, such as a smaller batch size, must outlast this.
+        set_since = {
+            key: value
+            for key, value in self.state.items()
+            if step.state_at_exception.get(key, frames.MISSING) is not value
+        }
+        raised_in = self.iteration
+        progress = self._checkpointer.resume(self._rays_checkpoint)
+        if progress is None:  # none is intact
+            return
+        self._progress, self._open_step = progress, None
+        self.state.update(set_since)
+        if not self._tune_trial:
+            self._checkpointer.expect_to_be_the_only_writer()
+        logger.warning(
+            "Step %d ended in an exception, so the tracked objects go back to the checkpoint before step "
+            "%d. To change them after an exception, call loop.restore() first.",
+            raised_in,
+            self.iteration,
+        )
+
+    def _warn_about_checkpoint(self) -> None:
+        manifest = self._checkpointer.resumed_from
+        if manifest is None:
+            return
+        for warning in manifest.warnings:
+            logger.warning("When this checkpoint was saved: %s", warning)
+        if self._tune_trial:
+            return  # there, another seed or config is the scheduler's doing
+        changes = provenance.config_changes(manifest, self._trial)
+        if self._requested_seed not in (None, manifest.seed):
+            changes.append(f"seed {manifest.seed} -> {self._requested_seed}, which is ignored")
+        if changes:
+            logger.warning(
+                "%s holds a run with other settings (%s). It continues after that run's %d steps. "
+                "To start a new run, give Loop another folder.",
+                self._trial.folder,
+                "; ".join(changes),
+                self.iteration,
+            )
+
+    def _warn_about_untracked(self) -> None:
+        warnings = self._rebound.new_warnings(self._source.objects)
+        if self._source.reported_folder is None:  # a framework's own checkpoint holds its optimizers
+            warnings += self._optimizers.new_warnings()
+        for warning in warnings:
+            logger.warning("%s", warning)
+        self._checkpointer.warnings += warnings
 
     def _end_step(self) -> None:
         end_step()
         iteration = self.iteration + 1
         result = None if self._step_metrics is None else self._take_result(iteration)
         self._progress = Progress(iteration, result=result)
+        self._open_step = None
+        self._warn_about_untracked()
         if not self._has_checked_state:
             # Refuse what cannot be saved now, since the timer's first save may be far off.
             self._source.state.check(self._source.roots())
@@ -283,11 +414,7 @@ class BaseLoop:
 
     def _take_result(self, iteration: int) -> dict[str, Any]:
         """Turn what the step has reported into a result, and clear it for the next step."""
-        result = {}
-        for key, value in (self._step_metrics or {}).items():
-            # A tensor would make the driver import torch, and would keep the step's graph alive.
-            is_tensor = hasattr(value, "detach")
-            result[key] = value.tolist() if is_tensor else value
+        result = with_plain_numbers(self._step_metrics or {})
         result["training_iteration"] = iteration
         self._step_metrics = None
         return self._checkpointer.add_result_keys(result)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tune_resume.checkpoint.manifest import Manifest
-from tune_resume.storage.json_data import to_json
+from tune_resume.storage.configs import changed_keys, config_to_json
 from tune_resume.trial.source import TrialInfo
 
 LIBRARIES = ("tune_resume", "ray", "numpy", "torch", "keras", "sklearn")
@@ -43,16 +43,19 @@ def changes_since(manifest: Manifest, trial: TrialInfo) -> str:
     for name in saved:
         if name in current and current[name] != saved[name]:
             changes.append(f"{name} {saved[name]} -> {current[name]}")
-    config = to_json(trial.config)
-    for key in sorted({*manifest.config, *config}):
-        before = _describe(manifest.config, key)
-        after = _describe(config, key)
-        if before != after:
-            changes.append(f"config[{key!r}] {before} -> {after}")
+    changes += config_changes(manifest, trial)
     if not changes:
         return "Config, library versions and git commit are as they were at the save."
     return f"Changed since the save: {'; '.join(changes)}."
 
 
+def config_changes(manifest: Manifest, trial: TrialInfo) -> list[str]:
+    before, after = config_to_json(manifest.config), config_to_json(trial.config)
+    return [
+        f"config[{key!r}] {_describe(before, key)} -> {_describe(after, key)}"
+        for key in changed_keys(manifest.config, trial.config)
+    ]
+
+
 def _describe(config: Mapping[str, Any], key: str) -> str:
-    return repr(config[key]) if key in config else "absent"
+    return f"{config[key]!r:.200}" if key in config else "absent"

@@ -9,13 +9,20 @@ from typing import Any
 from tune_resume.storage.path import StoragePath
 
 
+def requested_seed(config: Mapping[str, Any], given: object) -> int | None:
+    """`config["seed"]`, else the given one. None if neither is an integer."""
+    for candidate in (config.get("seed"), given):
+        if isinstance(candidate, Integral):
+            return int(candidate) % 2**32  # NumPy takes no larger seed
+    return None
+
+
 def choose_seed(
     config: Mapping[str, Any], given: object, folder: StoragePath | None, trial_id: str | None
 ) -> int:
     """`config["seed"]`, else the given one, else the trial's number in its search, else 0."""
-    for candidate in (config.get("seed"), given):
-        if isinstance(candidate, Integral):
-            return int(candidate) % 2**32  # NumPy takes no larger seed
+    if (requested := requested_seed(config, given)) is not None:
+        return requested
     if folder is None or trial_id is None:
         return 0
     # Trial ids are random. The number that follows one in Ray's folder names is the same in every run.

@@ -7,13 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from tune_resume.state import values
-from tune_resume.state.format.document import ROOTS, Node, StateFiles, node_ref
+from tune_resume.state.format.document import ROOTS, Node, StateFiles, join, node_ref
 from tune_resume.state.handlers.base import Handler
 from tune_resume.state.names import ABSENT
 from tune_resume.state.paths import is_under
 from tune_resume.state.registry import handler_for_node
 from tune_resume.state.restore.pairing import Pairing, UnpairedPart
-from tune_resume.state.restore.policy import EncodedParts, LiveValue, PartVersions, Policy, keep_live
+from tune_resume.state.restore.policy import (
+    EncodedParts,
+    LiveValue,
+    PartVersions,
+    Policy,
+    keep_live,
+    same_plain_value,
+)
 from tune_resume.state.restore.request import Request
 from tune_resume.state.save.walk import Walk
 
@@ -106,19 +113,51 @@ class LoadPolicy(Policy):
 
     def _choose(self, number: int, parts: PartVersions) -> EncodedParts:
         handler, chosen = handler_for_node(self.saved[number]), {}
+        path, is_named_data = self.saved[number]["path"], self._is_named_plain_data(number, parts)
+        kept = []
         for label, saved in parts.saved.items():
             saved_setup, current = parts.saved_setup.get(label, ABSENT), parts.current.get(label, ABSENT)
             if (number, label) in self.pairing.skipped or handler.load_skips(label):
                 chosen[label] = keep_live(current)
+            elif node_ref(saved) is None and (
+                is_named_data or join(path, label) in self.request.named_by_user
+            ):
+                chosen[label] = saved
             elif node_ref(saved) is None:
                 chosen[label] = self._choose_plain_value(handler, saved, saved_setup, current)
+                if isinstance(chosen[label], LiveValue) and self._may_not_be_a_setting(
+                    handler, saved, current
+                ):
+                    kept.append(join(path, label))
             else:
                 chosen[label] = self._choose_object(number, saved, saved_setup, current)
+        if kept:
+            more = f" and {len(kept) - 3} more" if len(kept) > 3 else ""
+            self.pairing.warnings.append(
+                f"initialize_from did not load {', '.join(kept[:3])}{more}: the earlier run had another "
+                "value, but never changed it, so it counts as a setting. To load it, name it in `only`."
+            )
         is_refilled = handler.is_container and number != ROOTS
         if not is_refilled:
             for label, current in parts.current.items():
                 chosen.setdefault(label, LiveValue(current))
         return chosen
+
+    def _is_named_plain_data(self, number: int, parts: PartVersions) -> bool:
+        """Whether the user named a container of plain values, such as a list of weights, to be loaded."""
+        handler = handler_for_node(self.saved[number])
+        if self.saved[number]["path"] not in self.request.named_by_user or not handler.is_container:
+            return False
+        if any(node_ref(value) is not None for value in parts.saved.values()):
+            return False
+        # A dict that training changed may hold settings beside what was learned.
+        return not handler.is_mapping or parts.saved == parts.saved_setup
+
+    def _may_not_be_a_setting(self, handler: Handler, saved: Any, current: Any) -> bool:
+        """Whether a value that stays the caller's differs from the saved one, for no evident reason."""
+        if handler.has_settings or values.is_path_or_device(saved) or same_plain_value(saved, current):
+            return False
+        return repr(current) not in self.request.config_values
 
     def _choose_plain_value(self, handler: Handler, saved: Any, saved_setup: Any, current: Any) -> Any:
         if saved_setup is ABSENT or not self._unchanged_since_setup(saved, saved_setup):

@@ -14,6 +14,9 @@ class Request:
     only: tuple[str, ...] | None  # the paths to restore; None for all
     allow_missing: tuple[str, ...]
     not_saved: tuple[str, ...] = ()
+    # For `initialize_from`: the paths that the user wrote in `only`, and the reprs of the config's values.
+    named_by_user: tuple[str, ...] = ()
+    config_values: frozenset[str] = frozenset()
 
     def skips(self, path: str) -> bool:
         if path in self.not_saved:
@@ -26,4 +29,5 @@ class Request:
     def for_actor(self, path: str) -> Request:
         """The same request, with paths relative to the actor at `path`."""
         only = None if self.only is None or is_under(path, self.only) else relative_to(path, self.only)
-        return replace(self, only=only, allow_missing=relative_to(path, self.allow_missing))
+        allow_missing, named = relative_to(path, self.allow_missing), relative_to(path, self.named_by_user)
+        return replace(self, only=only, allow_missing=allow_missing, named_by_user=named)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tune_resume.state import names, values
@@ -39,6 +39,7 @@ class Walk:
         self.arrays: dict[int, list[Array]] = {}  # by node number
         self.numbers: dict[int, int] = {}  # node numbers, by object id
         self.refusals: dict[str, str] = {}  # why an object cannot be saved, by path
+        self.left_out: set[str] = set()  # the names in `not_saved` that were met
         self.at_setup = setup is None
         self.memo: dict[int, Any] = setup.memo if setup else {}
         self.packer = ColumnPacker(self)
@@ -124,6 +125,10 @@ class Walk:
             if part_path not in self._not_saved:
                 encoded[label] = self._encode(part, part_path, handler.is_model)
 
+    def paths(self) -> Iterator[str]:
+        for node in self.nodes:
+            yield from (join(node["path"], label) for label in node["parts"])
+
     # The methods of `SaveContext`
 
     def handler_for(self, obj: Any) -> Handler:
@@ -146,7 +151,10 @@ class Walk:
         return library_of(array).storage_id(array) in self._storage_ids
 
     def is_saved(self, node: Node, label: str) -> bool:
-        return not self._not_saved or join(node["path"], label) not in self._not_saved
+        if self._not_saved and (path := join(node["path"], label)) in self._not_saved:
+            self.left_out.add(path)
+            return False
+        return True
 
     def owns_actor(self, handle: Any) -> bool:
         return self._remote is not None and self._remote.owns(handle)

@@ -85,10 +85,12 @@ class ResumableTrainable(tune.Trainable):
         """Start a new trial, at iteration 0, from an earlier run's attributes. Call it last in `setup`.
 
         It does nothing when this trial resumes from a checkpoint of its own. A plain value that the
-        earlier run never changed, such as a learning rate, stays as this trial built it.
+        earlier run never changed, such as a learning rate, stays as this trial built it, unless `only`
+        names it.
 
         Args:
-            path: A checkpoint's folder, as a local path, a URI or a `tune.Checkpoint`.
+            path: A checkpoint's folder, or a trial's for its newest checkpoint, as a local path, a URI or
+                a `tune.Checkpoint`.
             only: The attributes to load. By default, all that `setup` has made so far.
 
         Raises:
@@ -108,7 +110,7 @@ class ResumableTrainable(tune.Trainable):
             >>> FineTune({"start": "pretrained"}).weights
             [0.5]
         """
-        self._resumable.checkpointer.initialize_from(path_of(path), only)
+        self._resumable.initialize_from(path_of(path), only)
 
     def save_checkpoint(self, checkpoint_dir: str) -> Any:
         """Optional. Override it to add files of your own to each checkpoint. They are hashed too.
@@ -143,7 +145,8 @@ class ResumableTrainable(tune.Trainable):
                 now. If it returned None, the checkpoint's folder.
 
         Raises:
-            Exception: Whatever your method raises is passed on by `restore`.
+            Exception: Whatever your method raises is passed on by `restore`. A `CheckpointDamaged`, which
+                is about some other checkpoint, becomes a `CannotResume`.
 
         Example:
             >>> from tune_resume import ResumableTrainable

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from ray import tune
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.state.rng import seed_everything
 from tune_resume.state.tracker import LiveState
-from tune_resume.storage.json_data import to_json
+from tune_resume.storage.configs import ConfigSnapshot
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial import user_files
 from tune_resume.trial.checkpointer import TrialCheckpointer
+from tune_resume.trial.loader import StartingPoint
 from tune_resume.trial.progress import Progress
 from tune_resume.trial.seeds import choose_seed
 from tune_resume.trial.source import TrialInfo
@@ -81,9 +82,13 @@ class TrainableSource:
         progress = self.checkpointer.restore(path_of(checkpoint))
         worker.set_progress(self._trainable, progress)
 
+    def initialize_from(self, checkpoint: StoragePath, only: Iterable[str] | None) -> None:
+        all_names = [name for name in self.roots() if name not in SETTINGS]
+        self.checkpointer.initialize_from(StartingPoint.of(checkpoint, only, all_names))
+
     def check_after_step(self) -> None:
         """Refuse what a checkpoint would lose now, since the first save may be far off."""
-        if changed := self._changed_config_keys():
+        if changed := self._config_after_setup.changed_keys(self._trainable.config):
             why = f"had {min(changed)!r} changed after setup, and Ray's config is not saved"
             self.state.refuse({"config": f"{why}. Keep that value in an attribute of its own"})
         if not self._has_checked_state:
@@ -138,7 +143,7 @@ class TrainableSource:
         self.state = self._new_live_state()  # before `setup`, which may call `initialize_from`
         seed_everything(seed)
         trainable.setup(copy.deepcopy(self._trial.config))
-        self._config_after_setup = to_json(trainable.config)
+        self._config_after_setup = ConfigSnapshot(trainable.config)
         self._made_by_setup = self.roots().keys() - names_before
 
         # `setup` may have changed the settings on the instance.
@@ -152,9 +157,3 @@ class TrainableSource:
         # The user's own `save_checkpoint` may cover what cannot be saved, so with one that is only a warning.
         strict = not self._overrides("save_checkpoint")
         return LiveState(self._trainable.not_saved, strict, self._actors, self._trainable)
-
-    def _changed_config_keys(self) -> list[str]:
-        before = self._config_after_setup
-        after = to_json(self._trainable.config)
-        # Compared as text, since NaN does not equal itself.
-        return [key for key in before.keys() | after.keys() if repr(before.get(key)) != repr(after.get(key))]

@@ -1,0 +1,49 @@
+"""Prepares the results that a trial reports and stores."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tune_resume.log import logger
+
+USER_KEY_PREFIX = "user_"
+
+
+def with_plain_numbers(result: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in which tensors are lists, and an array or tensor of one element is a number.
+
+    A tensor would make the driver import torch, and would keep the step's graph alive. A list of one
+    number would rank last.
+    """
+    return {key: _plain(value) for key, value in result.items()}
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is dict:
+        return with_plain_numbers(value)
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and shape and math.prod(shape) == 1 and hasattr(value, "item"):
+        return value.item()
+    is_tensor = hasattr(value, "detach")
+    return value.tolist() if is_tensor else value
+
+
+class ReservedKeys:
+    """Keeps the values that a step reports under the names of the package's own result keys."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
+    def rename_users_values(self, result: dict[str, Any], own_keys: Mapping[str, Any]) -> None:
+        for key, own_value in own_keys.items():
+            if key not in result or repr(result[key]) == repr(own_value):
+                continue
+            result.setdefault(USER_KEY_PREFIX + key, result[key])
+            if key not in self._warned:
+                self._warned.add(key)
+                logger.warning(
+                    "The result key %r is tune_resume's own, so your value is reported as %r. "
+                    "Report it under another name.",
+                    key,
+                    USER_KEY_PREFIX + key,
+                )
