@@ -3,16 +3,22 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+IMPORTED = r"(?m)^(?:import|from) (\w+)"
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+    """Without the blocks that need a library which is not installed. tests/frameworks runs those."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    if page.name == "frameworks.md":
+        blocks = [block for block in blocks if all(map(find_spec, re.findall(IMPORTED, block)))]
+    return "\n".join(blocks)
 
 
 @pytest.mark.docs

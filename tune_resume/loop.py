@@ -76,7 +76,7 @@ class Loop(BaseLoop):
             allow_missing=allow_missing,
             save_every_s=save_every_s,
             source_file=caller.filename,
-            tune_trial=_current_tune_trial(),
+            tune_trial=current_tune_trial(),
             actors=ChildActors(),
             lease=ScriptLease(),
         )
@@ -96,7 +96,7 @@ def _warn_about_misspelt_options(names: Iterable[str]) -> None:
                 )
 
 
-def _current_tune_trial() -> TuneTrial | None:
+def current_tune_trial() -> TuneTrial | None:
     if "ray.tune" not in sys.modules:  # a plain script need not wait for Ray to be imported
         return None
     from tune_resume.tune.private.worker import FunctionTrial

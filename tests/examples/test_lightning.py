@@ -7,11 +7,11 @@ import lightning
 import pytest
 import torch
 
-from examples.lightning_loop import train
+from examples.lightning_resume import train
 
 KILLED_IN_EPOCH_4 = """
 import os, signal, sys, lightning
-from examples.lightning_loop import train
+from examples.lightning_resume import train
 
 class Kill(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):

@@ -20,7 +20,7 @@ CASES = {
     "loader's iterator": (lambda: iter(DataLoader(range(4))), "live iterator"),
     "wrapped iterator": (lambda: enumerate(DataLoader(range(4))), "live iterator"),
     "forbids copying": (lambda: type("Closed", (), {"__getstate__": lambda _: 1 / 0})(), "ZeroDivisionError"),
-    "trainer": (lightning_trainer, "through Loop"),
+    "trainer": (lightning_trainer, "ResumeCallback"),
     "persistent workers": (
         lambda: DataLoader(range(4), num_workers=1, persistent_workers=True),
         "persistent_workers=False",

@@ -293,7 +293,7 @@ def test_inside_tune_a_step_that_raised_is_undone_and_each_step_is_reported_once
         highest_checkpoint_number=-1,
         report=lambda result, checkpoint: reported.append((result["training_iteration"], result["total"])),
     )
-    monkeypatch.setattr("tune_resume.loop._current_tune_trial", lambda: trial)
+    monkeypatch.setattr("tune_resume.loop.current_tune_trial", lambda: trial)
     loop = Loop(total=(total := np.zeros(1)))
     for attempt in range(2):
         with suppress(MemoryError):

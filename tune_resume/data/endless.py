@@ -116,8 +116,8 @@ class Batches:
 
     def _set_loader(self, loader: Any) -> None:
         self._loader = loader
-        inner, self._to_device = _unwrap(loader)
-        self._reader = _choose_reader(inner)
+        inner, self._to_device = unwrap(loader)
+        self._reader = choose_reader(inner)
         self._stop_reading()
 
     def _start_reading(self, cursor: Cursor) -> None:
@@ -133,7 +133,7 @@ class Batches:
         self._rest_of_epoch = self._finalizer = None
 
 
-def _unwrap(loader: Any) -> tuple[Any, Callable[[Any], Any] | None]:
+def unwrap(loader: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     """The loader inside Fabric's or accelerate's wrapper, and how the wrapper moves a batch to a device."""
     name = class_name(type(loader))
     if name.endswith(".wrappers:_FabricDataLoader"):
@@ -150,7 +150,7 @@ def _unwrap(loader: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     return loader, None
 
 
-def _choose_reader(loader: Any) -> Reader:
+def choose_reader(loader: Any) -> Reader:
     # A subclass with an `__iter__` of its own may do anything, so it is only iterated.
     iterating_class = next((cls for cls in type(loader).__mro__ if "__iter__" in vars(cls)), object)
     if class_name(iterating_class) not in (_TORCH_LOADER, _STATEFUL_LOADER):

@@ -40,6 +40,11 @@ class MapStyleReader(Reader):
             yield from self._read_in_process(cursor)
         self._order.end_epoch(cursor)
 
+    def abandon_epoch(self, cursor: Cursor) -> None:
+        if not self.loader.persistent_workers:
+            self._inputs_at_worker_start = None
+        self._order.end_epoch(cursor)
+
     def notes_to_save(self, cursor: Cursor) -> dict[str, Any]:
         if self._inputs_at_worker_start is None:
             return cursor.notes

@@ -17,6 +17,9 @@ class Reader(ABC):
     def read_epoch(self, cursor: Cursor) -> Iterator[Any]:
         """The batches that are left in the cursor's epoch. Advances `cursor.position` before each."""
 
+    def abandon_epoch(self, cursor: Cursor) -> None:  # noqa: B027
+        """Call this in place of reading `read_epoch` to its end, before the next epoch begins."""
+
     def notes_to_save(self, cursor: Cursor) -> dict[str, Any]:
         return cursor.notes
 

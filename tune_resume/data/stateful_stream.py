@@ -45,6 +45,9 @@ class StatefulStreamReader(Reader):
             cursor.position += 1
             yield batch
 
+    def abandon_epoch(self, cursor: Cursor) -> None:
+        self._fetcher = None
+
     def notes_to_save(self, cursor: Cursor) -> dict[str, Any]:
         if self._fetcher is None or cursor.position == 0:
             return cursor.notes

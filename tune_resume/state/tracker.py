@@ -271,6 +271,7 @@ def _mismatch_message(verified: Verified, plan: Plan, context: str) -> str:
     lines = [f"{verified.source} is intact, but does not fit what the code builds now. Nothing was loaded."]
     lines += [f"  {problem}" for problem in sorted(set(plan.problems))]
     own_files = [name for name in verified.manifest.files if not name.startswith(f"{PACKAGE_DIR}/")]
+    own_files.sort(key=lambda name: "model" not in name)
     if own_files and plan.policy.is_partial:
         lines.append(
             f"The training code also saved files of its own there, such as {', '.join(own_files[:5])}. "

@@ -8,7 +8,7 @@ import time
 import uuid
 from typing import Any, NamedTuple
 
-from tune_resume.checkpoint.fallback import CheckpointSelector, RestoreOutcome
+from tune_resume.checkpoint.fallback import CheckpointSelector, Load, RestoreOutcome
 from tune_resume.checkpoint.history import (
     Identity,
     checkpoint_number,
@@ -62,6 +62,7 @@ class TrialCheckpointer:
         self._next_result_keys: dict[str, str] = {}
         self._next_number: int | None = None  # that a save may get, if no one else saves in the folder
         self._reserved_keys = ReservedKeys()
+        self._skipped_in_preview: list[str] = []
         self._mark_saved(0)
 
     def add_result_keys(self, result: dict[str, Any], redelivered: bool = False) -> dict[str, Any]:
@@ -160,12 +161,19 @@ class TrialCheckpointer:
             return None
         return self._selector(rays_checkpoint).likely_seed()
 
+    def preview_resume(self, rays_checkpoint: StoragePath | None, verify: Load) -> RestoreOutcome:
+        """Pick the checkpoint that `resume` will load, for a framework that reads its own files first."""
+        outcome = self._selector(rays_checkpoint).load_newest_intact(verify)
+        self._skipped_in_preview = outcome.skipped  # they are renamed now, so `resume` will not see them
+        return outcome
+
     def resume(self, rays_checkpoint: StoragePath | None) -> Progress | None:
         """Load the trial's newest intact checkpoint. Returns None if there is none.
 
         `rays_checkpoint` is the one that Ray's records name, if any. It may be stale, or another trial's.
         """
         outcome = self._selector(rays_checkpoint).load_newest_intact(self._load_verified)
+        outcome.skipped = self._skipped_in_preview or outcome.skipped
         self.unreported_result = None
         self.resumed_from = outcome.manifest
         if outcome.manifest:

@@ -81,7 +81,7 @@ class BaseLoop:
         actors: Remote,
         lease: FolderLease,
     ) -> None:
-        trial = _trial_info(tune_trial, folder, config, source_file)
+        trial = trial_info(tune_trial, folder, config, source_file)
         self.state = {}
         self._tune_trial = tune_trial
         self._rays_checkpoint = tune_trial.checkpoint if tune_trial else None
@@ -177,7 +177,7 @@ class BaseLoop:
 
         The exception is a call after a step of `steps` has raised: it undoes that step.
 
-        `steps` calls this itself. Call it when a framework, such as Lightning, runs the training loop.
+        `steps` calls this itself. Call it when a framework runs the training loop.
 
         Returns:
             A temporary copy of the folder that `report(folder=...)` saved with the checkpoint, or None.
@@ -420,7 +420,7 @@ class BaseLoop:
         return self._checkpointer.add_result_keys(result)
 
 
-def _trial_info(
+def trial_info(
     tune_trial: TuneTrial | None,
     folder: str | os.PathLike[str] | None,
     config: Mapping[str, Any] | None,

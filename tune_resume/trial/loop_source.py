@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tune_resume.errors import CannotResume, UnsavableState
+from tune_resume.log import logger
 from tune_resume.state.remote import Remote
 from tune_resume.state.tracker import LiveState
 from tune_resume.storage.layout import PACKAGE_DIR, RAY_METADATA
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial.progress import Progress
+from tune_resume.trial.trainer_folders import warning_for
 
 
 class HasState(Protocol):
@@ -31,6 +33,7 @@ class LoopSource:
         self.is_restored = False  # whether `Loop.restore` has run
         self.reported_folder: str | os.PathLike[str] | None = None  # from this step's `report(folder=...)`
         self.restored_folder: Path | None = None  # a copy of the one that the loaded checkpoint holds
+        self._has_warned = False
 
     def roots(self) -> dict[str, Any]:
         return {**self.objects, "state": self._loop.state}
@@ -52,6 +55,7 @@ class LoopSource:
         if user_folder is None:
             return None
         _copy_user_files(user_folder, folder)
+        self._warn_once_about(folder)
         return {"kind": "folder"}
 
     def load_user_files(self, folder: Path, returned: dict[str, str]) -> None:
@@ -59,6 +63,12 @@ class LoopSource:
         self._temporary_folder = tempfile.TemporaryDirectory(prefix="tune_resume-")
         self.restored_folder = Path(self._temporary_folder.name)
         _copy_user_files(folder, self.restored_folder)
+        self._warn_once_about(folder)
+
+    def _warn_once_about(self, folder: Path) -> None:
+        if not self._has_warned and (warning := warning_for(folder)):
+            self._has_warned = True
+            logger.warning("%s", warning)
 
     def load_unverified(self, checkpoint: StoragePath) -> Progress:
         raise CannotResume(

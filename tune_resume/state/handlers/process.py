@@ -255,7 +255,9 @@ REGISTRATIONS = [
         class_names=["torch._BaseDataLoaderIter"],
     ),
     Registration(
-        RefusingHandler("is a trainer with a loop of its own. Commit its own checkpoint through Loop"),
+        RefusingHandler(
+            "is a trainer with a loop of its own. Give it a ResumeCallback from tune_resume.integrations"
+        ),
         class_names=["lightning.Trainer", "pytorch_lightning.Trainer", "transformers.Trainer"],
     ),
     Registration(

@@ -1,9 +1,5 @@
-"""Lightning writes its own checkpoint. `Loop` commits it, and gives back the newest intact one.
+"""The recipe of release 0.1.0, which commits Lightning's checkpoint through `Loop`. It must keep working."""
 
-Kill it, and run it again to go on: python examples/lightning_loop.py runs/lightning
-"""
-
-import sys
 import tempfile
 
 import lightning
@@ -46,8 +42,4 @@ def train(folder, epochs=6, callbacks=()):
     trainer = lightning.Trainer(max_epochs=epochs, callbacks=[Commit(loop), *callbacks], **quiet)
     saved = loop.restore()  # last, since it also sets the generators, which Lightning does not save
     trainer.fit(model, batches, ckpt_path=saved and saved / "last.ckpt")
-    return model
-
-
-if __name__ == "__main__":
-    train(sys.argv[1] if sys.argv[1:] else "runs/lightning")
+    return model.state_dict()
