@@ -118,7 +118,10 @@ def test_actors_are_named_when_stuck_missing_or_late_and_end_with_their_trial(tm
 
     class Lenient(WithoutBuffer):
         allow_missing = ("buffer",)
-        actor_timeout_s = 3
+
+        def setup(self, config):
+            super().setup(config)
+            self.actor_timeout_s = 3
 
     shared = lost_replay_buffer.Buffer.options(name="shared").remote()
     config = {"lr": 0.05, "borrowed": ray.get_actor("shared")}
@@ -144,6 +147,34 @@ def test_actors_are_named_when_stuck_missing_or_late_and_end_with_their_trial(tm
     old.stop(), new.stop()
     assert have_ended(pids)
     assert all(psutil.pid_exists(pid_of(actor)) for actor in (shared, new.detached))
+
+
+def test_a_save_waits_for_the_calls_that_actors_have_sent_each_other(tmp_path):
+    @ray.remote(num_cpus=0)
+    class Relay:
+        def __init__(self):
+            self.received = 0
+
+        def receive(self, route):
+            time.sleep(0.3)
+            self.received += 1
+            if route:
+                route[0].receive.remote(route[1:])  # nobody waits for it
+
+        def count(self):
+            return self.received
+
+    class Train(ResumableTrainable):
+        def setup(self, config):
+            self.first, self.second = Relay.remote(), Relay.remote()
+
+    trainable = Train()
+    trainable.second.receive.remote([trainable.first, trainable.second])
+    trainable.save(str(tmp_path))
+    trainable.second.receive.remote([trainable.first])  # must not arrive after the restore
+    trainable.restore(str(tmp_path))
+    assert ray.get([trainable.first.count.remote(), trainable.second.count.remote()]) == [1, 2]
+    trainable.stop()
 
 
 def test_training_exits_quietly_and_playing_needs_no_ray(tmp_path):

@@ -9,3 +9,6 @@ class Remote(Protocol):
 
     def call(self, handle: Any, name: str, method: str, *arguments: Any) -> Any:
         """Run a method of `ActorState` inside the actor. `name` is the attribute, for errors."""
+
+    def wait_for_messages(self, actors: dict[str, Any], is_saving: bool) -> None:
+        """Wait until the calls that these actors, by attribute, have made to each other are done."""

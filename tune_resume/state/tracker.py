@@ -124,6 +124,8 @@ class LiveState:
         self._baseline.release_unreachable(walk)
         capture = Capture(walk, self._baseline, rng_state)
         actors = _actors(walk)
+        if self._remote:
+            self._remote.wait_for_messages({path: handle for _, handle, path in actors}, is_saving=True)
         for number, handle, path in actors:
             files, pickled, refusals = self._call_actor(handle, path, "capture")
             capture.add_actor(number, files, pickled)
@@ -203,6 +205,9 @@ class LiveState:
             for number in plan.order
             if handler_for_node(plan.nodes[number]).is_actor and number in plan.live
         ]
+        if self._remote:
+            handles = {plan.nodes[number]["path"]: plan.live[number] for number in live_actors}
+            self._remote.wait_for_messages(handles, is_saving=False)
         actors = [
             number for number in live_actors if self._prepare_actor(plan, number, files.of_actor(number))
         ]

@@ -27,6 +27,7 @@ COUNTERS = {
 }
 SINCE_RESTORE_COUNTERS = ("_time_since_restore", "_timesteps_since_restore", "_iterations_since_restore")
 ACTOR_ATTRIBUTE_PREFIX = "__ray"  # of the attributes that Ray adds to an actor's instance
+ACTOR_CALL_METHOD = "__ray_call__"  # every actor has it; it runs a given function
 
 
 @functools.cache
@@ -102,7 +103,7 @@ def is_own_actor(actor: Any) -> bool:
 
 def call_in_actor(actor: Any, function: Any, *arguments: Any) -> Any:
     """Start `function(instance, *arguments)` in the actor's process. Returns an object reference."""
-    return actor.__ray_call__.remote(function, *arguments)
+    return getattr(actor, ACTOR_CALL_METHOD).remote(function, *arguments)
 
 
 class FunctionTrial:

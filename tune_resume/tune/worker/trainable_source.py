@@ -48,7 +48,7 @@ class TrainableSource:
             source_file=inspect.getfile(inspect.unwrap(type(trainable).step)),
         )
         self.allow_missing = trainable.allow_missing
-        self._actors = ChildActors(trainable.actor_timeout_s)
+        self._actors = ChildActors(lambda: trainable.actor_timeout_s)  # `setup` may change it
         self.checkpointer = TrialCheckpointer(self, self._trial)
         self._seed_at_step_0 = choose_seed(self._trial.config, trainable.seed, folder, trainable.trial_id)
         self.seed = self._seed_at_step_0
