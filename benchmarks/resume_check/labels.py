@@ -6,6 +6,7 @@ It calls `train`, `save` and `restore` as Tune does, with the programs' noise sw
 import logging
 import multiprocessing
 import os
+import pickle
 import shutil
 import sys
 import tempfile
@@ -64,12 +65,13 @@ def _run_unbroken(program, folder):
         trainable.train()
     saved = trainable.save()
     shutil.copytree(folder / "unbroken", folder / "paused")
-    losses = _finish(trainable)
-    return (Path(saved.checkpoint.path).relative_to(folder / "unbroken"), saved.metrics), losses
+    path = Path(saved.checkpoint.path).relative_to(folder / "unbroken")
+    # Pickled here, since multiprocessing refuses a tensor that has a graph.
+    return pickle.dumps((path, saved.metrics)), _finish(trainable)
 
 
 def _run_resumed(program, folder, saved):
-    path, metrics = saved
+    path, metrics = pickle.loads(saved)
     trainable = _start(program, folder / "paused")
     trainable.restore(_TrainingResult(tune.Checkpoint.from_directory(folder / "paused" / path), metrics))
     return _finish(trainable)
