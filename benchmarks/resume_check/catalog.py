@@ -16,10 +16,6 @@ class Program:
     name: str
     description: str
 
-    @property
-    def loses_state(self):
-        return self in LOSE_STATE
-
     def trainable(self):
         found = getattr(importlib.import_module(f"{__package__}.programs.{self.module}"), self.name)
         return tune.with_parameters(found, data=classification()) if self.name == "shared_data" else found
