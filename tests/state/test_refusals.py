@@ -1,3 +1,5 @@
+import multiprocessing
+import re
 import sqlite3
 import sys
 import types
@@ -6,7 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tune_resume import Loop, UnsavableState
+from tune_resume import Loop, UnsavableState, register
+from tune_resume.state.handlers.registered import REGISTERED
 
 
 def lightning_trainer():
@@ -25,6 +28,7 @@ CASES = {
         lambda: DataLoader(range(4), num_workers=1, persistent_workers=True),
         "persistent_workers=False",
     ),
+    "process": (multiprocessing.Process, "another process"),
     "connection": (lambda: sqlite3.connect(":memory:"), "tune_resume.register"),
 }
 
@@ -46,9 +50,35 @@ def test_what_cannot_be_saved_is_refused_by_name_with_the_way_out(trial, case):
     assert excused["agent"].parts["x"] is own
 
 
-def test_an_iterator_inside_a_long_list_is_refused_too(trial):
-    with pytest.raises(UnsavableState, match="is a live iterator"):
-        trial(lambda: {"streams": [*range(300), (x for x in "a")]}).capture()
+@pytest.mark.parametrize("case", [case for case in CASES if case != "trainer"])
+def test_registering_the_holder_is_a_way_out(trial, case, monkeypatch):
+    monkeypatch.setattr(REGISTERED, "functions", {})
+    holder = type("Holder", (), {"__init__": lambda self: vars(self).update(x=CASES[case][0](), n=0)})
+    register(holder, lambda obj: obj.n, lambda obj, n: setattr(obj, "n", n))
+    first, second = (trial(lambda: {"holder": holder()}) for _ in range(2))
+    first["holder"].n = 4
+    second.restore(first.save())
+    assert second["holder"].n == 4
+
+
+class StateIsList:
+    def __getstate__(self):
+        return [(x for x in "a")]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: [*range(300), (x for x in "a")], lambda: (1, (x for x in "a")), StateIsList],
+    ids=["long list", "tuple", "state"],
+)
+def test_the_name_that_a_refusal_gives_for_not_saved_works(trial, make):
+    with pytest.raises(UnsavableState, match="is a live iterator") as refusal:
+        trial(lambda: {"streams": make()}).capture()
+    (name,) = re.findall(r"list '(.*)' in not_saved", str(refusal.value))
+    first, second = (trial(lambda: {"streams": make()}, not_saved=name) for _ in range(2))
+    own = second["streams"]
+    second.restore(first.save())
+    assert second["streams"] is own
 
 
 @pytest.mark.parametrize("value", [(1, 2), iter([1]), "x" * 5000], ids=["tuple", "iterator", "text"])
@@ -103,3 +133,9 @@ def test_the_handle_of_a_hook_that_a_step_added_is_refused(trial):
     run.roots["handle"] = run["model"].register_forward_hook(print)
     with pytest.raises(UnsavableState, match="handle is the handle of a hook .* Add the hook in setup"):
         run.capture()
+
+
+def test_a_name_in_not_saved_that_exists_is_not_taken_for_a_misspelling(trial, caplog):
+    run = trial(lambda: {"env": [0], "envs": [1]}, not_saved=["env"])
+    run.state.check(run.roots)
+    assert "names nothing" not in caplog.text

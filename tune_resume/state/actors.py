@@ -1,6 +1,7 @@
 """The side of a save or a restore that runs inside a trial's actor."""
 
 import io
+import logging
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tune_resume.state.restore.request import Request
 from tune_resume.state.rng import set_rng_state
 from tune_resume.state.tracker import LiveState
 from tune_resume.storage.layout import PACKAGE_DIR
+
+logger = logging.getLogger(__name__)
 
 ATTRIBUTE = "_tune_resume_state"
 Files = dict[str, np.ndarray]  # arrays of bytes, which Ray passes without a copy
@@ -34,9 +37,9 @@ class ActorState:
             if name != ATTRIBUTE and not name.startswith(self._ray_prefix)
         }
 
-    def note_setup(self, not_saved: tuple[str, ...]) -> None:
+    def note_setup(self, not_saved: tuple[str, ...], strict: bool) -> None:
         own = as_names(getattr(self._instance, "not_saved", ()))
-        self._state = LiveState((*not_saved, *own), remote=self._remote, owner=self._instance)
+        self._state = LiveState((*not_saved, *own), strict, remote=self._remote, owner=self._instance)
         self._state.note_setup(self.roots())
 
     def refusals(self) -> dict[str, str]:
@@ -62,6 +65,8 @@ class ActorState:
         for name in self.roots().keys() - roots.keys():
             del vars(self._instance)[name]
         vars(self._instance).update(roots)
+        for warning in self._state.finish_restore(roots):
+            logger.warning(warning)
         if rng_state:
             set_rng_state(rng_state)
 

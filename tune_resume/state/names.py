@@ -20,8 +20,12 @@ _GLOBAL_RNGS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_gene
 _CONSTANTS = {id(...): "builtins:Ellipsis", id(NotImplemented): "builtins:NotImplemented"}
 
 
+def module_name(cls: Any) -> str:
+    return str(getattr(cls, "__module__", "builtins"))  # a class written in C may have none
+
+
 def class_name(cls: Any) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
+    return f"{module_name(cls)}:{cls.__qualname__}"
 
 
 def singletons() -> dict[int, str]:

@@ -14,6 +14,7 @@ from tune_resume.state.handlers import (
     data_loaders,
     datasets,
     fallback,
+    getstate,
     keras,
     numerical,
     objects,
@@ -23,10 +24,12 @@ from tune_resume.state.handlers import (
     torch_tensors,
 )
 from tune_resume.state.handlers.base import Handler, Registration
+from tune_resume.state.names import module_name
 
 # To support another library, write a module in handlers/ and add its list here.
 BUILT_IN = [
     *containers.REGISTRATIONS,
+    *getstate.REGISTRATIONS,
     *objects.REGISTRATIONS,
     *registered.REGISTRATIONS,
     *process.REGISTRATIONS,
@@ -86,11 +89,16 @@ class Registry:
         for base, handler in self._by_base_class.items():
             if issubclass(cls, base):
                 return handler
-        names = [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
-        matches = [self._by_class_name[name] for name in names if name in self._by_class_name]
+        matches = [
+            (self._by_class_name[name], base)
+            for base in cls.__mro__
+            for name in _names_to_match(base)
+            if name in self._by_class_name
+        ]
         if matches:
             # Among equal priorities `max` takes the first, which is the most derived class.
-            return max(matches, key=lambda handler: handler.match_priority)
+            handler, base = max(matches, key=lambda match: match[0].match_priority)
+            return handler.for_class(cls, base)
         return fallback.default_handler(cls)
 
     def for_node(self, node: Node) -> Handler:
@@ -108,6 +116,11 @@ class Registry:
 
     def handlers(self) -> list[Handler]:
         return list(self._by_kind.values())
+
+
+def _names_to_match(cls: type) -> tuple[str, str]:
+    module = module_name(cls)
+    return f"{module}.{cls.__name__}", f"{module.partition('.')[0]}.{cls.__name__}"
 
 
 REGISTRY = Registry(BUILT_IN)

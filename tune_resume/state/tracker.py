@@ -1,6 +1,7 @@
 """The state of one trial: remember what `setup` built, save it, and restore it."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,11 +22,13 @@ from tune_resume.state.restore.load_policy import LoadPolicy
 from tune_resume.state.restore.plan import Plan
 from tune_resume.state.restore.policy import Policy
 from tune_resume.state.restore.reader import Reader
+from tune_resume.state.restore.replaced import Replacement, update_holders
 from tune_resume.state.restore.request import Request
 from tune_resume.state.restore.resume_policy import ResumePolicy
 from tune_resume.state.rng import get_rng_state, set_rng_state
 from tune_resume.state.save.baseline import Baseline
 from tune_resume.state.save.capture import MIN_SHARED_BYTES, Capture
+from tune_resume.state.save.overrides import Overrides
 from tune_resume.state.save.staging import Staging
 from tune_resume.state.save.walk import Walk
 from tune_resume.storage.configs import changed_keys, config_to_json
@@ -60,6 +63,8 @@ class LiveState:
     ) -> None:
         self._not_saved, self._strict = as_names(not_saved), strict
         self._remote, self._owner = remote, owner
+        self._overrides = Overrides()
+        self._replacements: list[Replacement] = []  # from `apply`, for `finish_restore`
         self._baseline = Baseline(self._walk({}, {}, None))
         self._roots: dict[str, Any] = {}
         self._rebuilt: dict[str, np.ndarray] = {}  # array bytes for damaged files, by file hash
@@ -69,11 +74,11 @@ class LiveState:
     def note_setup(self, roots: dict[str, Any]) -> None:
         """Call this right after the user's `setup`, to remember what it built."""
         gradients.install_optimizer_hook()
-        self._roots = dict(roots)
+        self._roots, self._overrides = dict(roots), Overrides()
         walk = self._walk(self._roots, {}, None)
         self._baseline = Baseline(walk)
         for _, handle, path in _actors(walk):
-            self._call_actor(handle, path, "note_setup", relative_to(path, self._not_saved))
+            self._call_actor(handle, path, "note_setup", relative_to(path, self._not_saved), self._strict)
 
     def walk(self, roots: dict[str, Any]) -> Walk:
         """The objects that a save would hold now."""
@@ -93,7 +98,7 @@ class LiveState:
     def refuse(self, refusals: dict[str, str]) -> None:
         """Raise `UnsavableState` for these or, if not strict, warn once about each."""
         messages = {
-            path: f"{path} {reason}, or list {path!r} in not_saved."
+            path: f"{path} {reason}, or list {_listable(path)!r} in not_saved."
             for path, reason in refusals.items()
             if path not in self._not_saved
         }
@@ -189,17 +194,23 @@ class LiveState:
             then()
         if rng_state:
             set_rng_state(rng_state)
+        warnings = prepared.plan.warnings + self.finish_restore(roots)
         folder = f"{verified.source.name}/{PACKAGE_DIR}"
-        return [f"{folder}/{name} is damaged; setup rebuilt it." for name in rebuilt] + prepared.plan.warnings
+        return [f"{folder}/{name} is damaged; setup rebuilt it." for name in rebuilt] + warnings
 
     def prepare(
         self, roots: dict[str, Any], files: StateFiles, policy: type[Policy], request: Request
     ) -> PreparedRestore:
         """Changes no object, except that it builds a Keras model that is not built yet."""
         current = policy.select_objects(
-            files, roots, self._baseline.walk, lambda: self._walk(dict(roots), {}, None)
+            files,
+            roots,
+            self._baseline.walk,
+            lambda stored: self._walk(dict(roots), {}, None, Overrides(stored)),
         )
         plan = Plan(policy(files, current.nodes, replace(request, not_saved=self._not_saved)), current)
+        if not plan.policy.is_partial:
+            plan.warnings += _no_longer_left_out(current, self._baseline.walk)
         live_actors = [
             number
             for number in plan.order
@@ -219,7 +230,20 @@ class LiveState:
         self._baseline.forget_changes()
         for number in prepared.actors:
             self._call_actor(plan.live[number], plan.nodes[number]["path"], "apply")
-        return Builder(plan, Reader(prepared.files, rebuilt), self._owner).build(roots)
+        builder = Builder(plan, Reader(prepared.files, rebuilt), self._owner)
+        rng_state = builder.build(roots)
+        if plan.current is self._baseline.walk:
+            self._replacements = builder.replacements()
+            plan.live.clear()
+        else:  # the plan's own walk holds the old objects too, so their holders cannot be counted
+            update_holders(builder.replacements(), self._baseline)
+        return rng_state
+
+    def finish_restore(self, roots: dict[str, Any]) -> list[str]:
+        """Call this once the owner holds the restored `roots`. Returns warnings."""
+        replacements, self._replacements = self._replacements, []
+        self._roots = dict(roots)
+        return update_holders(replacements, self._baseline)
 
     def _take_rebuilt_files(self, verified: Verified) -> dict[str, np.ndarray]:
         by_hash, self._rebuilt = self._rebuilt, {}
@@ -242,8 +266,22 @@ class LiveState:
         plan.warnings += [f"In {path}: {warning}" for warning in warnings]
         return True
 
-    def _walk(self, roots: dict[str, Any], rng_state: dict[str, Any], setup: Walk | None) -> Walk:
-        return Walk(roots, rng_state, setup, self._not_saved, self._remote, self._owner)
+    def _walk(
+        self,
+        roots: dict[str, Any],
+        rng_state: dict[str, Any],
+        setup: Walk | None,
+        overrides: Overrides | None = None,
+    ) -> Walk:
+        """Walks again as long as that avoids a refusal. Later walks start with what this one learned."""
+        overrides = overrides or self._overrides
+        while True:
+            walk = Walk(roots, rng_state, setup, self._not_saved, self._remote, self._owner, overrides)
+            # If not strict, the user saves what is refused, and counts on the rest being saved here.
+            if not walk.refusals or not overrides.avoid(
+                walk.refusals, walk.nodes, walk.objects, self._strict
+            ):
+                return walk
 
     def _call_actor(self, handle: Any, path: str, method: str, *arguments: Any) -> Any:
         assert self._remote
@@ -266,6 +304,24 @@ def _leaves(data: Any) -> frozenset[str]:
     if isinstance(data, list):
         return frozenset(leaf for item in data for leaf in _leaves(item))
     return frozenset([repr(data)])
+
+
+def _listable(path: str) -> str:
+    """The path for `not_saved`. An item of a long container or a part of a pickle has no lasting one."""
+    return re.split(r"\[#|:(?:\d+|state)\b", path)[0]
+
+
+def _no_longer_left_out(current: Walk, setup: Walk) -> list[str]:
+    """Warnings for the objects that this release saves, and the checkpoint left out."""
+    if current is setup:
+        return []
+    return [
+        f"{node['path']} is not in the checkpoint, and stays as setup made it."
+        for node, obj in zip(current.nodes, current.objects, strict=True)
+        if handler_for_node(node).stateless
+        and id(obj) in setup.numbers
+        and not handler_for_node(setup.nodes[setup.numbers[id(obj)]]).stateless
+    ]
 
 
 def _prefixed(actor_path: str, refusals: dict[str, str]) -> dict[str, str]:

@@ -62,6 +62,10 @@ class StackableArrayLibrary(ArrayLibrary):
     def unstack(self, column: dict[str, Any], read_into: Callable[[np.ndarray], object]) -> list[Array]:
         """The separate arrays again. `read_into` fills a flat uint8 array with the stacked one's bytes."""
 
+    def copy_into(self, live: Array, saved: Array) -> bool:
+        """Give `live` the values of `saved`, in place. False, with nothing changed, if it cannot."""
+        return False
+
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
     """The offsets of the lowest and the highest element in memory, from the first element."""

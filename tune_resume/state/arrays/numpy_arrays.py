@@ -45,5 +45,13 @@ class NumpyArrays(StackableArrayLibrary):
         # With the ellipsis, a 0-dimensional item comes back as an array and not as a scalar.
         return [stacked[index, ...].copy() for index in range(len(stacked))]
 
+    def copy_into(self, live: Array, saved: Array) -> bool:
+        if (live.shape, live.dtype) != (saved.shape, saved.dtype):
+            return False
+        if not live.flags.writeable:
+            return live.tobytes() == saved.tobytes()
+        live[...] = saved
+        return True
+
 
 NUMPY = NumpyArrays()

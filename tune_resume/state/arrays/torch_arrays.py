@@ -88,5 +88,13 @@ class TorchArrays(StackableArrayLibrary):
         read_into(self.to_bytes(stacked))
         return [row.clone() for row in stacked.to(available_device(column["device"])).unbind()]
 
+    def copy_into(self, live: Array, saved: Array) -> bool:
+        if (live.shape, live.dtype) != (saved.shape, saved.dtype):
+            return False
+        # If they are equal, its memory may be read-only: a mapped file or Ray's object store.
+        if self.to_bytes(live).tobytes() != self.to_bytes(saved).tobytes():
+            live.data.copy_(saved)
+        return True
+
 
 TORCH = TorchArrays()

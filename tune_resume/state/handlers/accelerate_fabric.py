@@ -10,6 +10,7 @@ from typing import Any
 from tune_resume.state.arrays.base import Array
 from tune_resume.state.format.document import Node, node_ref
 from tune_resume.state.handlers import data_loaders
+from tune_resume.state.handlers.attributes import set_attributes
 from tune_resume.state.handlers.base import (
     CannotSave,
     Handler,
@@ -19,7 +20,6 @@ from tune_resume.state.handlers.base import (
     SaveContext,
     from_parts,
 )
-from tune_resume.state.handlers.objects import set_attributes
 from tune_resume.state.handlers.torch_modules import WrapperHandler
 from tune_resume.state.names import ABSENT
 

@@ -36,6 +36,9 @@ class SaveContext(Protocol):
 
     def is_from_setup(self, obj: Any) -> bool: ...
 
+    def setup_handler(self, obj: Any) -> Handler | None:
+        """The handler that saved the object right after `setup`, if one did."""
+
     def is_known(self, obj: Any) -> bool:
         """Whether the object has a node of its own, in this walk or in the one after `setup`."""
 
@@ -167,12 +170,18 @@ class Handler:
     matched_by_owner = False  # `load` leaves it to the `prepare` of the object that holds it
     has_settings = False  # under `load`, plain values that training did not change stay the caller's
     code_defines_parts = False  # the code decides which parts it has, and their order
+    is_generic = False  # it assumes nothing of the class, so it can stand in for the class's usual handler
+    may_use_state_dict = False  # if a part cannot be saved, the class's `state_dict` is used instead
     needs_registration = False  # only a process that has called `register` can restore it
     older_kinds: tuple[str, ...] = ()  # what earlier releases stored the same objects as
     class_may_change = False  # training may assign to its `__class__`
 
     def __init__(self, kind: str) -> None:
         self.kind = kind  # stored in checkpoints, so it can never change
+
+    def for_class(self, cls: type, matched: type) -> Handler:
+        """The handler for `cls`, whose base `matched` is registered to this one by name."""
+        return self
 
     # Saving
 
@@ -186,6 +195,10 @@ class Handler:
     def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
         """Add to the node what `create` needs. Returns the object's parts and its own arrays."""
         return self.parts(obj), []
+
+    def optional_labels(self, node: Node) -> list[str]:
+        """The parts that are left out, and not refused, if they cannot be saved."""
+        return []
 
     def children(self, obj: Any) -> list[Any]:
         """What to look at inside an object that is not saved. See `sampling.py`."""
@@ -251,7 +264,9 @@ class Registration:
     handler: Handler
     exact_types: Sequence[type] = ()
     base_classes: Sequence[type] = ()
-    class_names: Sequence[str] = ()  # "<top package>.<class>" of any base, so that nothing is imported
+    # Of any base, so that nothing is imported: "<top package>.<class>", or "<module>.<class>" where a
+    # user's own package could have the library's name.
+    class_names: Sequence[str] = ()
 
 
 def to_parts(attributes: Mapping[str, Any], prefix: str = ".") -> Parts:

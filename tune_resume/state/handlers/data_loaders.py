@@ -9,6 +9,7 @@ from tune_resume.log import logger
 from tune_resume.state import loader_iterators, rng
 from tune_resume.state.arrays.base import Array
 from tune_resume.state.format.document import Node
+from tune_resume.state.handlers.attributes import get_attributes
 from tune_resume.state.handlers.base import (
     BuildContext,
     CannotSave,
@@ -25,7 +26,6 @@ from tune_resume.state.handlers.objects import (
     STATE_DICT,
     ObjectHandler,
     StateMethodsHandler,
-    get_attributes,
 )
 from tune_resume.state.handlers.sampling import MAX_QUEUED, SAMPLES_PER_OBJECT, children
 from tune_resume.state.loader_iterators import CONTINUES, UNKNOWN
@@ -71,6 +71,8 @@ def _warn_if_unknown(context: PrepareContext, outcome: str) -> None:
 
 class DataLoaderHandler(ObjectHandler):
     older_kinds = ("object",)
+    is_generic = False
+    may_use_state_dict = False
 
     def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
         if obj in READ_BY_BATCHES and obj._iterator is None:

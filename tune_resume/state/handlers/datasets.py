@@ -13,6 +13,7 @@ from tune_resume.state.arrays.numpy_arrays import NUMPY
 from tune_resume.state.arrays.safetensors import fingerprint
 from tune_resume.state.arrays.torch_arrays import TORCH
 from tune_resume.state.format.document import Node
+from tune_resume.state.handlers.attributes import get_attributes, set_attributes
 from tune_resume.state.handlers.base import (
     BuildContext,
     Handler,
@@ -23,7 +24,7 @@ from tune_resume.state.handlers.base import (
     from_parts,
     same_objects,
 )
-from tune_resume.state.handlers.objects import OBJECT, get_attributes, set_attributes
+from tune_resume.state.handlers.objects import OBJECT
 from tune_resume.state.handlers.process import LEFT_OUT
 from tune_resume.state.handlers.sampling import children, sample_reachable
 from tune_resume.state.handlers.torch_tensors import TENSOR
@@ -99,6 +100,7 @@ class _UnsavedAttribute:
 
 class DatasetHandler(Handler):
     is_dataset = True
+    may_use_state_dict = True
 
     def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
         return self if from_setup else OBJECT

@@ -1,10 +1,10 @@
 """Ordinary objects, saved attribute by attribute; long strings and bytes; and pickle for everything else."""
 
-import copyreg
+import copy
 import io
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from tune_resume.state import values
 from tune_resume.state.arrays.base import Array
 from tune_resume.state.format.document import Node
+from tune_resume.state.handlers.attributes import get_attributes, set_attributes
 from tune_resume.state.handlers.base import (
     BuildContext,
     CannotSave,
@@ -23,43 +24,19 @@ from tune_resume.state.handlers.base import (
     Registration,
     SaveContext,
     from_parts,
+    same_objects,
     to_parts,
 )
+from tune_resume.state.handlers.in_place import move_state
 from tune_resume.state.names import ABSENT
 
 LIVE_ITERATOR = (
     "is a live iterator, whose position cannot be saved. For a data loader, use tune_resume.batches(loader). "
-    "Otherwise create it again in each step"
+    "Otherwise keep it in a local variable of the step, or call tune_resume.register(cls, get_state, "
+    "set_state) for the class that holds it"
 )
 USE_REGISTER = "Call tune_resume.register(cls, get_state, set_state) for its class, or for its holder's"
 _PICKLE_PROTOCOL = 4
-
-
-def slot_names(cls: type) -> list[str]:
-    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
-
-
-def get_attributes(obj: Any) -> dict[str, Any]:
-    attributes = dict(getattr(obj, "__dict__", ()))
-    for name in slot_names(type(obj)):
-        with suppress(AttributeError):  # a slot that is not set
-            attributes[name] = object.__getattribute__(obj, name)
-    return attributes
-
-
-def set_attributes(obj: Any, attributes: dict[str, Any], delete: Iterable[str] = ()) -> None:
-    """Bypasses `__setattr__`, with which frozen dataclasses and data loaders forbid changes."""
-    slots = slot_names(type(obj))
-    for name in delete:
-        if name in slots:
-            object.__delattr__(obj, name)
-        else:
-            del vars(obj)[name]
-    for name, value in attributes.items():
-        if name in slots:
-            object.__setattr__(obj, name, value)
-        else:
-            vars(obj)[name] = value
 
 
 class AttributesHandler(Handler):
@@ -80,6 +57,8 @@ class AttributesHandler(Handler):
 
 class ObjectHandler(AttributesHandler):
     is_plain_object = True
+    is_generic = True
+    may_use_state_dict = True
 
     def children(self, obj: Any) -> list[Any]:
         return list(get_attributes(obj).values())
@@ -95,6 +74,9 @@ class ObjectHandler(AttributesHandler):
 
 class StateFunctionsHandler(Handler):
     """An object whose state is read by one function and set by another."""
+
+    # The state may hold the object's own list, which `items.clear(); items.extend(state)` would empty.
+    copies_own_containers = True
 
     def __init__(
         self,
@@ -116,9 +98,26 @@ class StateFunctionsHandler(Handler):
         return {":state": state}
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
-        state = parts.get(":state", from_parts(parts))
+        own = {id(value) for value in get_attributes(obj).values()} if self.copies_own_containers else ()
+        copies = {
+            label: copy.copy(part)
+            for label, part in parts.items()
+            if id(part) in own and isinstance(part, (list, dict, set, deque))
+        }
+        given = parts | copies
+        state = given.get(":state", from_parts(given))
         if state is not None:
             self._set_state(obj, state)
+        # Where a copy was simply assigned, others may hold the original.
+        originals = {id(copies[label]): parts[label] for label in copies}
+        for name, value in get_attributes(obj).items():
+            if id(value) in originals and _same_items(value, originals[id(value)]):
+                set_attributes(obj, {name: originals[id(value)]})
+
+
+def _same_items(first: Any, second: Any) -> bool:
+    same_values = not isinstance(first, dict) or same_objects(first.values(), second.values())
+    return same_values and same_objects(first, second)
 
 
 class StateMethodsHandler(StateFunctionsHandler):
@@ -141,12 +140,9 @@ class StateMethodsHandler(StateFunctionsHandler):
             set_attributes(obj, state or {})
 
 
-class GetStateHandler(StateMethodsHandler):
-    def children(self, obj: Any) -> list[Any]:
-        return list(get_attributes(obj).values())
-
-
 class StateDictHandler(StateMethodsHandler):
+    is_generic = True
+
     def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
         return self if from_setup else PICKLE  # `load_state_dict` needs an object to load into
 
@@ -163,6 +159,7 @@ class PickleHandler(Handler):
     """Objects inside that are also held elsewhere stay out of the pickle, and become its parts."""
 
     is_pickle = True
+    is_generic = True
     built_from_parts = True
     restores_in_place = False
 
@@ -202,9 +199,35 @@ class PickleHandler(Handler):
                 return parts.get(label)
 
         saved, live = context.read().data, context.live
-        if live is not ABSENT and not parts and cloudpickle.dumps(live, _PICKLE_PROTOCOL) == saved:
-            return live  # unchanged, and a closure may hold it too
-        return Unpickler(io.BytesIO(saved)).load()
+        if live is not ABSENT and _pickles_as(live, parts, saved):
+            return live
+        unpickled = [Unpickler(io.BytesIO(saved)).load()]
+        # An object that training never changed may be immutable, and shared with the rest of the program.
+        is_mutable = self.restores_in_place or ("origin" in context.node and "hashes" not in context.node)
+        if live is not ABSENT and is_mutable and move_state(unpickled, live):
+            return live
+        return unpickled[0]
+
+
+def _pickles_as(obj: Any, parts: Parts, saved: memoryview) -> bool:
+    labels = {id(part): label for label, part in parts.items()}
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, part: Any) -> str | None:
+            return labels.get(id(part))
+
+    stream = io.BytesIO()
+    try:
+        Pickler(stream, _PICKLE_PROTOCOL).dump(obj)
+    except Exception:  # it holds something that the saved one did not, so the two differ
+        return False
+    return stream.getbuffer() == saved
+
+
+class CopyregHandler(PickleHandler):
+    """An instance of a Python class that has a reducer in `copyreg`."""
+
+    restores_in_place = True
 
 
 class BytesHandler(Handler):
@@ -239,25 +262,14 @@ class LongStringHandler(Handler):
 
 
 OBJECT = ObjectHandler("object")
-GETSTATE = GetStateHandler("getstate", "__getstate__", "__setstate__")
 STATE_DICT = StateDictHandler("state_dict", "state_dict", "load_state_dict")
 PICKLE = PickleHandler("pickle")
+COPYREG = CopyregHandler("copyreg")
 
 REGISTRATIONS = [
-    Registration(
-        OBJECT,
-        exact_types=[SimpleNamespace],
-        # Their own way of being pickled drops state, raises, or is not needed.
-        class_names=[
-            "torch.GradScaler",
-            "sklearn.BaseEstimator",
-            "keras.Loss",
-            "gymnasium.EzPickle",
-            "gym.EzPickle",
-        ],
-    ),
-    Registration(GETSTATE),
+    Registration(OBJECT, exact_types=[SimpleNamespace]),
     Registration(STATE_DICT),
+    Registration(COPYREG),
     Registration(PICKLE, exact_types=[io.BytesIO]),
     Registration(LongStringHandler("str"), exact_types=[str]),
     Registration(BytesHandler(bytes), exact_types=[bytes]),

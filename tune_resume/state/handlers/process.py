@@ -54,12 +54,16 @@ class KeepLiveHandler(Handler):
 class LeftOutHandler(KeepLiveHandler):
     """A file, socket, thread or the like. No checkpoint may create one."""
 
+    is_generic = True
+
     def safe_name(self, obj: Any, node: Node) -> None:
         return None
 
 
 class OwnerHandler(LeftOutHandler):
     """A reference back to the trainable, loop or actor whose state is being saved."""
+
+    is_generic = False
 
     def create(self, context: BuildContext) -> Any:
         return context.live if context.owner is None else context.owner
@@ -113,7 +117,11 @@ class NamedHandler(KeepLiveHandler):
         return held
 
     def pickle_by_reference(self, obj: Any, context: SaveContext) -> bool:
-        if isinstance(obj, type) and obj.__module__ == "__main__" and "<locals>" not in obj.__qualname__:
+        if (
+            isinstance(obj, type)
+            and names.module_name(obj) == "__main__"
+            and "<locals>" not in obj.__qualname__
+        ):
             return True  # cloudpickle would create a second class of that name
         return context.is_from_setup(obj) and not names.name_of(obj)
 
@@ -159,9 +167,10 @@ class MethodHandler(Handler):
             context.require_trust("is a method")
 
     def construct(self, parts: Parts, context: BuildContext) -> Any:
-        if context.live is not ABSENT or ".__self__" not in parts:
-            return context.live
-        return getattr(parts[".__self__"], context.node["name"])
+        live = context.live
+        if ".__self__" not in parts or (live is not ABSENT and live.__self__ is parts[".__self__"]):
+            return live
+        return getattr(parts[".__self__"], context.node["name"] if live is ABSENT else live.__name__)
 
 
 class WeakReferenceHandler(Handler):
@@ -194,10 +203,24 @@ class RefusingHandler(Handler):
         raise CannotSave(self._reason)
 
 
+class ChildProcessHandler(LeftOutHandler):
+    is_stored = False
+
+    def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
+        # Release 0.1.0 refused only its key, so programs have that path in `not_saved`.
+        if context.is_saved(node, "._config.authkey") and context.is_saved(node, "._config"):
+            raise CannotSave(
+                "is another process, whose state cannot be saved. Call "
+                "tune_resume.register(cls, get_state, set_state) for the class that holds it"
+            )
+        return {}, []
+
+
 class ActorHandler(LeftOutHandler):
     """A Ray actor that the trial created. Its state is saved in its own process, by the same rules."""
 
     is_actor = True
+    is_generic = False
     stateless = False
     holds_weights = True
     never_pickled = True
@@ -222,7 +245,8 @@ _LEFT_OUT_CLASSES = """
     tempfile.TemporaryDirectory tempfile._TemporaryFileWrapper _csv.writer csv.DictWriter _socket.socket
     subprocess.Popen multiprocessing.Pool psutil.Process torch.Stream torch.Event torch.ProcessGroup
     torch.Graph torch.SummaryWriter tensorboardX.SummaryWriter tqdm.tqdm wandb.Run keras.Tracker
-    datasets.Dataset datasets.DatasetDict datasets.IterableDataset ray.Dataset tensorflow.DatasetV2
+    datasets.arrow_dataset.Dataset datasets.dataset_dict.DatasetDict datasets.iterable_dataset.IterableDataset
+    ray.Dataset tensorflow.DatasetV2 multiprocessing._ConnectionBase selectors.BaseSelector
 """
 
 REGISTRATIONS = [
@@ -254,6 +278,7 @@ REGISTRATIONS = [
         exact_types=[types.GeneratorType],
         class_names=["torch._BaseDataLoaderIter"],
     ),
+    Registration(ChildProcessHandler(LEFT_OUT.kind), class_names=["multiprocessing.BaseProcess"]),
     Registration(
         RefusingHandler(
             "is a trainer with a loop of its own. Give it a ResumeCallback from tune_resume.integrations"

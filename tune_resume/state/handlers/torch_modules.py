@@ -7,6 +7,7 @@ from typing import Any
 
 from tune_resume.state.arrays.base import Array
 from tune_resume.state.format.document import Node, node_ref
+from tune_resume.state.handlers.attributes import get_attributes, set_attributes
 from tune_resume.state.handlers.base import (
     BuildContext,
     CannotSave,
@@ -19,13 +20,8 @@ from tune_resume.state.handlers.base import (
     same_objects,
     to_parts,
 )
-from tune_resume.state.handlers.objects import (
-    GETSTATE,
-    PICKLE,
-    AttributesHandler,
-    get_attributes,
-    set_attributes,
-)
+from tune_resume.state.handlers.getstate import GETSTATE
+from tune_resume.state.handlers.objects import PICKLE, AttributesHandler
 from tune_resume.state.names import ABSENT
 
 _TABLES = ("_parameters", "_buffers", "_modules")

@@ -19,7 +19,7 @@ from tune_resume.state.handlers.base import (
     from_parts,
     to_parts,
 )
-from tune_resume.state.handlers.objects import PICKLE
+from tune_resume.state.handlers.objects import PICKLE, USE_REGISTER
 from tune_resume.state.handlers.process import LEFT_OUT
 from tune_resume.state.names import ABSENT
 from tune_resume.state.values import torch_dtype
@@ -47,7 +47,9 @@ class TensorHandler(Handler):
             return LEFT_OUT
         if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # it wraps other tensors
             if obj.requires_grad:
-                raise CannotSave(f"is a {type(obj).__qualname__}, which has no plain memory to save")
+                raise CannotSave(
+                    f"is a {type(obj).__qualname__}, which has no plain memory to save. {USE_REGISTER}"
+                )
             return PICKLE
         if obj.layout != torch.strided or obj.is_quantized or obj.is_nested or obj.is_meta:
             return PICKLE

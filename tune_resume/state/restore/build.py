@@ -19,6 +19,7 @@ from tune_resume.state.restore.columns import ColumnUnpacker
 from tune_resume.state.restore.plan import Plan
 from tune_resume.state.restore.policy import LiveValue
 from tune_resume.state.restore.reader import Reader
+from tune_resume.state.restore.replaced import Replacement
 
 _JSON_SCALARS = (bool, int, float, str, type(None))
 
@@ -42,6 +43,16 @@ class Builder:
         for number in self._fill_order():
             self._naming_errors(self._fill, number)
         return self._objects.get(RNG_STATE)
+
+    def replacements(self) -> list[Replacement]:
+        """The live objects that training had changed, and that a pickle has taken the place of."""
+        return [
+            Replacement(self._nodes[number]["path"], [live], self._objects[number])
+            for number, live in self.plan.live.items()
+            if self._objects.get(number, live) is not live
+            and handler_for_node(self._nodes[number]).is_pickle
+            and "hashes" not in self._nodes[number]
+        ]
 
     def _fill_order(self) -> list[int]:
         """In a cycle, a key may come after its dict or set. It cannot be hashed before it is filled."""
@@ -92,7 +103,8 @@ class Builder:
         if "columns" in node and number not in self._columns:
             read, part = partial(self.reader.read, number), partial(self._container_item, number)
             unpacker = ColumnUnpacker(self.plan.resolved, read, part, self._row)
-            self._rows.update(enumerate(unpacker.create_rows(node["columns"]), node["first_row"]))
+            rows = unpacker.create_rows(node["columns"], node["first_row"], self.plan.live_rows)
+            self._rows.update(enumerate(rows, node["first_row"]))
             self._columns[number] = [unpacker.items(column) for column in node["columns"]]
         return self._columns.get(number, [])
 

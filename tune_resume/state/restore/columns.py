@@ -33,7 +33,7 @@ class ColumnUnpacker:
         self._classes, self._read, self._part, self._row = classes, read, part, row
         self._rows_by_column: dict[int, list[Any]] = {}  # by the column's id
 
-    def create_rows(self, columns: list[Column]) -> Iterator[Any]:
+    def create_rows(self, columns: list[Column], first_row: int, live_rows: dict[int, Any]) -> Iterator[Any]:
         """The mutable items, by row number. Call this first, since any column may refer to them."""
         for column in all_columns(columns):
             if library := REGISTRY.library_for_column(column["form"]):
@@ -43,6 +43,11 @@ class ColumnUnpacker:
                 rows = [handler.empty(cls) for _ in range(column["count"])]
             else:
                 continue
+            for index, row in enumerate(rows if live_rows else ()):
+                live = live_rows.get(first_row + index)
+                if type(live) is type(row) and (library is None or library.copy_into(live, row)):
+                    rows[index] = live
+            first_row += len(rows)
             self._rows_by_column[id(column)] = rows
             yield from rows
 

@@ -3,7 +3,6 @@
 Their modes, hooks, settings, devices and dtypes stay the caller's, and so do the global random generators.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from tune_resume.state import values
@@ -16,12 +15,14 @@ from tune_resume.state.restore.pairing import Pairing, UnpairedPart
 from tune_resume.state.restore.policy import (
     EncodedParts,
     LiveValue,
+    NewWalk,
     PartVersions,
     Policy,
     keep_live,
     same_plain_value,
 )
 from tune_resume.state.restore.request import Request
+from tune_resume.state.save.overrides import stored_handlers
 from tune_resume.state.save.walk import Walk
 
 
@@ -97,12 +98,10 @@ class LoadPolicy(Policy):
         self.pairing = LoadPairing(self.saved, current, request)
 
     @staticmethod
-    def select_objects(
-        files: StateFiles, roots: dict[str, Any], setup: Walk, walk: Callable[[], Walk]
-    ) -> Walk:
+    def select_objects(files: StateFiles, roots: dict[str, Any], setup: Walk, walk: NewWalk) -> Walk:
         for name in roots:
             files.expose_path(name)
-        return walk()
+        return walk(stored_handlers(node for node in files.nodes if "origin" in node))
 
     def pairing_key(self, number: int) -> int:
         return number

@@ -34,6 +34,8 @@ class Plan:
             (node["first_row"], number) for number, node in enumerate(self.nodes) if "columns" in node
         )
         self.order = list(self._dependencies_first())  # the nodes to restore
+        self.live_rows: dict[int, Any] = {}  # the items of long containers that are restored in place
+        self._find_live_rows()
 
         handlers = {number: handler_for_node(self.nodes[number]) for number in self.order}
         for number in sorted(self.order, key=lambda number: (handlers[number].restore_order, number)):
@@ -41,6 +43,16 @@ class Plan:
             if "columns" in self.nodes[number]:
                 self.prepare_columns(number)
         self.problems += policy.final_problems(list(self.live))
+
+    def _find_live_rows(self) -> None:
+        paired, objects = self.policy.paired_rows(), self.current.packer.row_objects
+        for number in self.order if paired else ():
+            node = self.nodes[number]
+            for row, origin, count in node.get("origin_rows", ()):
+                offsets = [offset for offset in range(count) if origin + offset in paired]
+                self.live_rows.update((row + offset, objects[paired[origin + offset]]) for offset in offsets)
+            if node.get("origin_row") in paired and objects[paired[node["origin_row"]]] is not None:
+                self.live[number] = objects[paired[node["origin_row"]]]
 
     def _dependencies_first(self) -> Iterator[int]:
         """A depth-first search with no recursion."""

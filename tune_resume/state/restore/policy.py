@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tune_resume.state.format.document import KEY_SUFFIX, Node, StateFiles, node_ref
+from tune_resume.state.handlers.base import Handler
 from tune_resume.state.names import ABSENT
 from tune_resume.state.registry import handler_for_node
 from tune_resume.state.restore.pairing import Pairing
@@ -20,6 +21,7 @@ from tune_resume.state.restore.request import Request
 from tune_resume.state.save.walk import Walk
 
 EncodedParts = dict[str, Any]  # as in a node's "parts"
+NewWalk = Callable[[dict[str, Handler]], Walk]  # takes the handlers to use, by class
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,7 @@ class Policy(ABC):
 
     @staticmethod
     @abstractmethod
-    def select_objects(
-        files: StateFiles, roots: dict[str, Any], setup: Walk, walk: Callable[[], Walk]
-    ) -> Walk:
+    def select_objects(files: StateFiles, roots: dict[str, Any], setup: Walk, walk: NewWalk) -> Walk:
         """The live objects to restore into: those that `setup` built, or a new `walk` of `roots`."""
 
     @abstractmethod
@@ -78,6 +78,10 @@ class Policy(ABC):
 
     def _uses_current_order(self, parts: PartVersions) -> bool:
         return True
+
+    def paired_rows(self) -> dict[int, int]:
+        """The current graph's row numbers, by those of the saved setup."""
+        return {}
 
     def final_problems(self, restored_in_place: list[int]) -> list[str]:
         return []

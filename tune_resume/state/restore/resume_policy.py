@@ -1,6 +1,7 @@
 """Resuming: the whole trial becomes what it was at the save, except where a new config says otherwise."""
 
-from collections.abc import Callable
+import os
+import re
 from numbers import Real
 from typing import Any
 
@@ -9,18 +10,29 @@ from tune_resume.state.format.document import RNG_STATE, ROOTS, Node, StateFiles
 from tune_resume.state.handlers import learning_rates
 from tune_resume.state.handlers.base import Handler
 from tune_resume.state.names import ABSENT, class_name
+from tune_resume.state.paths import is_under
 from tune_resume.state.registry import handler_for_node
 from tune_resume.state.restore.pairing import Pairing, UnpairedPart
 from tune_resume.state.restore.policy import (
     EncodedParts,
     LiveValue,
+    NewWalk,
     PartVersions,
     Policy,
     keep_live,
     same_plain_value,
 )
 from tune_resume.state.restore.request import Request
+from tune_resume.state.restore.rows import pair_rows
+from tune_resume.state.save.baseline import Baseline
+from tune_resume.state.save.overrides import stored_handlers
 from tune_resume.state.save.walk import Walk
+
+# A path whose last name has one of these words, as in "log_fd", "_handle" or "worker_pids[2]".
+_NAME_OF_HANDLE = re.compile(
+    r"(^|[._])(fd|fileno|descriptor|pid|handle|ptr|pointer|port|sock|socket)s?(_\w*)?(\[\d+\])*$",
+    re.IGNORECASE,
+)
 
 
 class ResumePairing(Pairing):
@@ -59,10 +71,19 @@ class ResumePolicy(Policy):
         self.pairing = ResumePairing(self.saved_setup, current, request)
 
     @staticmethod
-    def select_objects(
-        files: StateFiles, roots: dict[str, Any], setup: Walk, walk: Callable[[], Walk]
-    ) -> Walk:
+    def select_objects(files: StateFiles, roots: dict[str, Any], setup: Walk, walk: NewWalk) -> Walk:
+        stored = stored_handlers(files.setup)
+        for node in setup.nodes:
+            handler = handler_for_node(node)
+            saved_by = stored.get(node.get("class", ""), handler)
+            if saved_by is not handler and saved_by.kind not in handler.older_kinds and not handler.stateless:
+                as_stored = Baseline(walk(stored)).walk
+                as_stored.memo = setup.memo  # later saves read what the restore notes there
+                return as_stored
         return setup
+
+    def paired_rows(self) -> dict[int, int]:
+        return pair_rows(self.saved_setup, self.current, self.pairing.pairs)
 
     def pairing_key(self, number: int) -> int | None:
         return self.saved[number].get("origin")
@@ -175,10 +196,19 @@ class ResumePolicy(Policy):
             return keep_live(current)
         if current is ABSENT:
             return ABSENT if is_root else saved
-        if values.is_path_or_device(saved_setup):
+        if values.is_path_or_device(saved_setup) or self._is_handle(path, current):
             return LiveValue(current)
         self._warn(f"{path} keeps the checkpoint's {_show(saved)}; setup now gives {_show(current)}.")
         return saved
+
+    def _is_handle(self, path: str, current: Any) -> bool:
+        """Whether a value that differs from one run of `setup` to the next is valid in its process only."""
+        if type(current) is not int:
+            return False
+        omitted = (
+            join(node["path"], "." + name) for node in self.current for name in node.get("omitted", ())
+        )
+        return current == os.getpid() or bool(_NAME_OF_HANDLE.search(path)) or is_under(path, omitted)
 
     def _setups_agree(self, saved_setup: Any, current: Any) -> bool:
         setup_number, current_number = node_ref(saved_setup), node_ref(current)

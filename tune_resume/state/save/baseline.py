@@ -1,5 +1,7 @@
 """What `setup` built. Every checkpoint stores it, so that a restore can tell what training changed."""
 
+from typing import Any
+
 from tune_resume.checkpoint.manifest import FileEntry
 from tune_resume.state.arrays.base import Array
 from tune_resume.state.arrays.safetensors import fingerprint
@@ -25,6 +27,17 @@ class Baseline:
             if handler_for_node(self.walk.nodes[number]).releasable:
                 del self.walk.numbers[object_id]
                 self.walk.objects[number] = None
+        packer = self.walk.packer
+        still_rows = sum(count for node in current.nodes for _, _, count in node.get("origin_rows", ()))
+        if still_rows < len(packer.rows):
+            for object_id in packer.rows.keys() - current.packer.rows.keys() - current.numbers.keys():
+                packer.row_objects[packer.rows.pop(object_id)] = None
+
+    def replace(self, old: Any, new: Any) -> None:
+        """A restore made `new` in place of `old`, so it now counts as what `setup` built."""
+        if id(old) in self.walk.numbers:
+            number = self.walk.numbers[id(new)] = self.walk.numbers.pop(id(old))
+            self.walk.objects[number] = new
 
     def fingerprints_if_unchanged(self, node: Node, arrays: list[Array]) -> list[FileEntry] | None:
         """None unless the node's arrays still have the bytes that `setup` gave them."""

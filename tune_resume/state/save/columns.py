@@ -8,6 +8,7 @@ items ("rows") are numbered as they are met. One that is met again is stored as 
 import json
 from collections import defaultdict
 from contextlib import suppress
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -37,24 +38,38 @@ def should_pack(obj: Any, handler: ContainerHandler) -> bool:
 
 
 class ColumnPacker:
-    def __init__(self, context: SaveContext) -> None:
-        self._context = context
+    def __init__(self, context: SaveContext, setup_rows: dict[int, int]) -> None:
+        """`setup_rows` is the `rows` of the walk right after `setup`."""
+        self._context, self._setup_rows = context, setup_rows
         self.rows: dict[int, int] = {}  # row numbers, by object id
         self.classes: set[type] = set()  # of the tuples and records
-        self._kept_alive: list[list[Any]] = []  # so that no id in `rows` is reused
+        self.row_objects: list[Any] = []  # by row number; this also keeps the ids in `rows` from being reused
         self._parts: Parts = {}  # of the container that is being packed
         self._arrays: list[Array] = []
 
     def release(self) -> None:
-        """Free the items and their copies."""
-        self.rows, self._kept_alive, self._parts, self._arrays = {}, [], {}, []
+        """Free the copies of the items."""
+        self._parts, self._arrays = {}, []
 
     def pack(self, obj: Any, node: Node, handler: ContainerHandler) -> tuple[Parts, list[Array]]:
         """Takes the place of `handler.describe`."""
         self._parts, self._arrays = handler.extras(obj), []
         node.update(length=handler.length(obj), first_row=len(self.rows))
         node["columns"] = [self._column(items, 0) for items in handler.columns(obj)]
+        if self._setup_rows and (runs := self._rows_from_setup(node["first_row"])):
+            node["origin_rows"] = runs
         return self._parts, self._arrays
+
+    def _rows_from_setup(self, first_row: int) -> list[list[int]]:
+        """Runs of [row, its number after `setup`, count], so that a restore can fill those very objects."""
+        ids = map(id, self.row_objects[first_row:])
+        origins = np.fromiter(map(self._setup_rows.get, ids, repeat(-1)), np.int64)
+        positions = np.flatnonzero(origins >= 0)
+        origins = origins[positions]
+        continues = (np.diff(positions, prepend=-2) == 1) & (np.diff(origins, prepend=-2) == 1)
+        starts = np.flatnonzero(~continues)
+        counts = np.diff(starts, append=len(positions))
+        return np.stack([positions[starts] + first_row, origins[starts], counts], axis=1).tolist()
 
     def _column(self, items: list[Any], depth: int) -> Column:
         types = set(map(type, items))
@@ -145,7 +160,7 @@ class ColumnPacker:
     def _number_rows(self, items: list[Any]) -> None:
         first = len(self.rows)
         self.rows.update(zip(map(id, items), range(first, first + len(items)), strict=True))
-        self._kept_alive.append(items)
+        self.row_objects += items
 
     def _json_column(self, encoded: list[Any]) -> Column:
         return {"form": "values", **self._store_numpy(np.frombuffer(json.dumps(encoded).encode(), np.uint8))}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from tune_resume.state import names, values
@@ -11,10 +12,12 @@ from tune_resume.state.arrays.base import Array
 from tune_resume.state.format.document import RNG_STATE, ROOTS, Node, join
 from tune_resume.state.handlers.base import CannotSave, Handler, Parts
 from tune_resume.state.handlers.containers import ContainerHandler
+from tune_resume.state.handlers.objects import STATE_DICT
 from tune_resume.state.handlers.process import LEFT_OUT, NAMED, OWNER
-from tune_resume.state.registry import handler_for_type, library_of
+from tune_resume.state.registry import handler_for_node, handler_for_type, library_of
 from tune_resume.state.remote import Remote
 from tune_resume.state.save.columns import MIN_LENGTH, ColumnPacker, should_pack
+from tune_resume.state.save.overrides import Overrides
 from tune_resume.state.save.views import mark_views
 
 
@@ -33,6 +36,7 @@ class Walk:
         not_saved: Collection[str] = (),
         remote: Remote | None = None,
         owner: Any = None,
+        overrides: Overrides | None = None,
     ) -> None:
         self.nodes: list[Node] = []
         self.objects: list[Any] = []  # in the order of `nodes`
@@ -42,9 +46,13 @@ class Walk:
         self.left_out: set[str] = set()  # the names in `not_saved` that were met
         self.at_setup = setup is None
         self.memo: dict[int, Any] = setup.memo if setup else {}
-        self.packer = ColumnPacker(self)
+        self._setup_rows: dict[int, int] = setup.packer.rows if setup else {}
+        self._setup_nodes: list[Node] = setup.nodes if setup else []
+        self._overrides = overrides or Overrides()
+        self.packer: ColumnPacker = ColumnPacker(self, self._setup_rows)
         self._setup_numbers: dict[int, int] = setup.numbers if setup else {}
         self._not_saved, self._remote = not_saved, remote
+        self._skipped_paths = {*not_saved, *self._overrides.skipped_paths}
         self._storage_ids: set[int | None] | None = None
         self._handler_by_id: dict[int, Handler] = dict.fromkeys(names.singletons(), NAMED)
         if owner is not None:
@@ -78,13 +86,15 @@ class Walk:
         node: Node = {"path": path}
         if id(obj) in self._setup_numbers:
             node["origin"] = self._setup_numbers[id(obj)]
+        elif id(obj) in self._setup_rows:
+            node["origin_row"] = self._setup_rows[id(obj)]
         self.nodes.append(node)
         self.objects.append(obj)
 
         handler = self._handler_by_id.get(id(obj))
         if handler is None:
             try:
-                handler = handler_for_type(type(obj)).refine(obj, self.at_setup or "origin" in node, self)
+                handler = self._choose_handler(obj, self.at_setup or "origin" in node)
             except CannotSave as refusal:
                 self.refusals[path] = str(refusal)
                 handler = LEFT_OUT
@@ -102,6 +112,19 @@ class Walk:
         else:
             self._normal.append((number, handler))
         return number
+
+    def _choose_handler(self, obj: Any, from_setup: bool) -> Handler:
+        handler, overrides = handler_for_type(type(obj)), self._overrides
+        if overrides.by_class and not handler.stateless and not handler.array_library:
+            stored = overrides.by_class.get(names.class_name(type(obj)))
+            if stored is not None:
+                with suppress(CannotSave):
+                    if stored.kind in (refined := handler.refine(obj, from_setup, self)).older_kinds:
+                        return refined
+                return stored
+        if id(obj) in overrides.use_state_dict:
+            return STATE_DICT
+        return handler.refine(obj, from_setup, self)
 
     def _expand(self, number: int, handler: Handler) -> None:
         node, obj = self.nodes[number], self.objects[number]
@@ -122,8 +145,10 @@ class Walk:
         encoded = node["parts"] = {}
         for label, part in parts.items():
             part_path = join(path, label)
-            if part_path not in self._not_saved:
+            if part_path not in self._skipped_paths:
                 encoded[label] = self._encode(part, part_path, handler.is_model)
+            else:
+                self.left_out.add(part_path)
 
     def paths(self) -> Iterator[str]:
         for node in self.nodes:
@@ -136,6 +161,11 @@ class Walk:
 
     def is_from_setup(self, obj: Any) -> bool:
         return id(obj) in self._setup_numbers
+
+    def setup_handler(self, obj: Any) -> Handler | None:
+        number = self._setup_numbers.get(id(obj))
+        handler = None if number is None else handler_for_node(self._setup_nodes[number])
+        return None if handler is LEFT_OUT else handler
 
     def is_known(self, obj: Any) -> bool:
         key = id(obj)
