@@ -21,8 +21,9 @@ def update_holders(replacements: list[Replacement], baseline: Baseline) -> list[
     held = [replacement for replacement in replacements if other_references(replacement.old)]
     if not held:
         return []
-    gc.collect()
     _update_closures(held)
+    if any(other_references(replacement.old) for replacement in held):
+        gc.collect()  # garbage is no holder
     # The baseline also holds containers that exist only for a save, such as the result of `__getstate__`.
     in_baseline = list(map(id, gc.get_referents(*baseline.walk.objects)))
     return [
@@ -30,7 +31,8 @@ def update_holders(replacements: list[Replacement], baseline: Baseline) -> list[
         f"A variable or an object that is not saved still holds the old one. Reach it only as {path}, or "
         "call tune_resume.register for its class."
         for path, old, new in held
-        if other_references(old) > in_baseline.count(id(old[0])) + _references_from_own_parts(old[0], baseline)
+        if other_references(old)
+        > in_baseline.count(id(old[0])) + _references_from_own_parts(old[0], baseline)
     ]
 
 
