@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tune_resume.state import values
+from tune_resume.state.handlers.attributes import get_attributes, set_attributes
 from tune_resume.state.handlers.base import same_objects
-from tune_resume.state.handlers.objects import get_attributes, set_attributes
 from tune_resume.state.registry import handler_for_type
 
 MAX_OBJECTS = 2048
