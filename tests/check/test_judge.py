@@ -59,6 +59,7 @@ HARMLESS = {
     "came_back": (False, False, True, True),
     "loaded_from": (None, None, "checkpoint_0", "checkpoint_0"),
     "at": tuple(time.time() + seconds for seconds in (0, 1, 900, 900.1)),
+    "data_time.average": (0.5, 0.25, 0.5, 0.5),
     "diverged": (math.nan,) * 4,
     "laps": ([0.1], [0.1, 0.011], [0.1, 0.1], [0.1, 0.1]),
 }
@@ -78,6 +79,15 @@ def test_a_rounded_timing_under_any_name_is_known_by_the_steps_own_time():
     results = {"loss": EXACT, "z": (0.5, 0.0, 0.5, 0.5)}
     assert verdict_on(results, seconds=(0.51, 0.01, 0.52, 0.51)).outcome == "verified"
     assert verdict_on(results).outcome == "differs"
+
+
+def test_timings_in_an_array_or_from_an_old_clock_are_not_taken_for_noise(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", lambda: 1e7)
+    attributes = {
+        "step_times": tuple(np.array([0.1, seconds]) for seconds in TIMING),
+        "t0": tuple(1e7 - ago for ago in (9.1, 8.2, 5.3, 2.4)),
+    }
+    assert verdict_on({"loss": EXACT}, attributes).outcome == "verified"
 
 
 def test_noise_is_measured_and_hides_no_loss():

@@ -274,6 +274,8 @@ def test_the_check_ends_with_its_driver_and_runs_at_the_next_resume(searches, nu
             driver.kill()
     wait_for(lambda: not check.is_running() or check.status() == psutil.STATUS_ZOMBIE)
     assert searches.verdicts == []
+    [experiment] = run_audit(str(searches.root), Options()).experiments
+    assert len(experiment.trials) == 1  # and not the check's folder, if it is left
     subprocess.run(command, check=True)
     assert [verdict["outcome"] for verdict in searches.verdicts] == ["verified"]
     assert not (searches.folder / "tune_resume/check").exists()

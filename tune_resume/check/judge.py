@@ -106,10 +106,10 @@ class StepComparison:
         is_on_one_side = a is ABSENT or b is ABSENT
         if is_on_one_side and (place == "file" or (place == "attribute" and _is_private(name))):
             return False  # libraries add these on first use
-        if self._is_metric(difference):
+        if a.is_array and not a.is_float:
+            return before.digest != a.digest  # else it is a generator that the step does not use
+        if a.is_array or self._is_metric(difference):
             return not (difference.noise and names.describes_the_process(name))
-        if a.is_array:
-            return a.is_float or before.digest != a.digest
         if names.describes_the_process(name) or self._follows_the_clock(difference):
             return False
         if a.numbers is None and difference.noise:

@@ -46,9 +46,11 @@ def _words(name: str) -> str:
 
 
 def describes_the_process(name: str) -> bool:
-    """A timing, a rate, an id, memory in use, or a count of calls. Only an attribute's last part is read."""
-    words = _words(re.sub(r"\[\d+\]", "", name).rpartition(".")[2])
-    return bool(_CLOCK.search(words) or _PROCESS.search(words)) and not measures_quality(words)
+    """A timing, a rate, an id, memory in use, or a count of calls."""
+    *owners, last = map(_words, re.sub(r"\[\d+\]", "", name).split("."))
+    # `data_time.average` is a timing, but `memory.position` belongs to a replay buffer.
+    is_named_so = _PROCESS.search(last) or any(map(_CLOCK.search, [*owners, last]))
+    return bool(is_named_so) and not measures_quality(last)
 
 
 def measures_quality(name: str) -> bool:

@@ -15,7 +15,7 @@ from tune_resume.storage.json_data import to_json
 
 MAX_NUMBERS = 256  # a larger array is reduced to this many
 MAX_SHOWN = 80  # characters
-_DAY_S = 86_400
+_HOUR_S, _DAY_S = 3600, 86_400
 
 Place = Literal["result", "attribute", "file"]
 
@@ -128,7 +128,10 @@ def _is_number(value: object) -> bool:
 
 
 def _is_timestamp(number: float) -> bool:
-    """The time of day, in seconds or a smaller unit."""
+    """The time of day, in seconds or a smaller unit, or the machine's uptime."""
+    uptime = time.perf_counter()
+    if uptime > _DAY_S and isinstance(number, float) and 0 <= uptime - number < _HOUR_S:
+        return True  # a shorter one varies too much between runs to be taken for rounding
     return any(abs(float(number) / unit - time.time()) < _DAY_S for unit in (1, 1e3, 1e6, 1e9))
 
 
