@@ -158,7 +158,7 @@ def extra(*values):
     ("trainable", "how", "reason"),
     [
         (Fails, "dies", "the process of the check's straight run died"),
-        extra(Fails, "hangs", "took more than 10 s"),
+        extra(Fails, "hangs", "took more than 1 s"),
         extra(Fails, "raises", "straight run raised KeyError: 'no such batch'"),
         extra(Fails, "ends", "it ended after 1 result"),
         extra(reports_no_checkpoint, "", "it reported no checkpoint"),
@@ -166,7 +166,9 @@ def extra(*values):
 )
 def test_the_search_goes_on_unverified(searches, caplog, monkeypatch, trainable, how, reason):
     if how == "hangs":
-        monkeypatch.setenv("TUNE_RESUME_CHECK_TIMEOUT_S", "10")
+        monkeypatch.setenv("TUNE_RESUME_CHECK_TIMEOUT_S", "1")
+        poll = CheckRunner.poll  # not before it hangs, however slowly its process starts
+        monkeypatch.setattr(CheckRunner, "poll", lambda *call: poll(*call) if searches.log.exists() else None)
     options = {"stop": {"training_iteration": 2}, "max_concurrent_trials": 1}
     found = searches.run(trainable, SafeScheduler(FIFOScheduler()), [how], **options)
     assert searches.steps[0][0], "the check never reached its step"
