@@ -144,10 +144,10 @@ class Handler:
     # Traits. The save and restore code asks these, and never compares `kind` with a name.
     stores_class = True  # the node records the object's class
     built_from_parts = False
-    restores_in_place = True  # if False, `load` and `Loop` do not accept the object itself
+    restores_in_place = True  # if False, `load` and `Loop` take it only inside a container
     restore_order = 0  # `prepare` is called on lower numbers first
     match_priority = 0  # the highest wins when several of a class's bases are registered by name
-    is_stored = True  # False for a handler whose `refine` always refuses or picks another
+    is_stored = True  # its kind appears in checkpoints; not if `refine` always picks another
     array_library: ArrayLibrary | None = None  # set if the object is itself an array
     stateless = False  # it is found again in the new process, and not saved
     holds_weights = False  # it is an error if only the checkpoint, or only the code, has it
@@ -163,7 +163,7 @@ class Handler:
     is_rng = False
     is_dataset = False
     hashes_items = False  # its items must be complete before it is filled
-    never_pickled = False  # a pickle that contains it always refers to it
+    never_pickled = False  # inside a pickled object, it is stored as a reference to its own node
     tied_to_device = False  # its own pickle would open only on the same device
     converts_dtype = False  # `load` may convert it to the live array's dtype
     builds_lazily = False  # it may lack its weights until `prepare` has built it
@@ -234,7 +234,7 @@ class Handler:
         return ()
 
     def safe_name(self, obj: Any, node: Node) -> tuple[str, Any] | None:
-        """What an untrusted checkpoint may name because the caller's `obj` already uses it."""
+        """The name and class that `load` may use without `allow_pickle`, since `obj` has that class."""
         return class_name(type(obj)), type(obj)
 
     # Restoring

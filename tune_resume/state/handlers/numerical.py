@@ -45,7 +45,7 @@ class NumpyArrayHandler(Handler):
     def create(self, context: BuildContext) -> Any:
         node, live = context.node, context.live
         dtype, shape = dtype_from_text(node["dtype"]), tuple(node["shape"])
-        fits = live is not ABSENT and live.dtype == dtype and live.shape == shape
+        fits = live is not ABSENT and live.dtype == dtype and live.shape == shape  # it can be filled
         if "view" in node:
             memory = NUMPY.to_bytes(context.view_base())
             saved = np.ndarray(shape, dtype, memory, node["view"]["offset"], node["view"]["strides"])
@@ -81,7 +81,7 @@ class ObjectArrayHandler(Handler):
     stores_class = False
 
     def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
-        node["sides"] = list(obj.shape)  # "shape" is reserved for nodes that have bytes
+        node["sides"] = list(obj.shape)  # its shape; the key "shape" is for nodes that have bytes
         return {".flat": list(obj.flat)}, []
 
     def create(self, context: BuildContext) -> Any:

@@ -157,6 +157,7 @@ class Policy(ABC):
 
 
 def _extras_only(parts: EncodedParts) -> EncodedParts:
+    """The parts that are neither attributes nor items, such as a deque's `:maxlen`."""
     return {label: value for label, value in parts.items() if label[0] == ":"}
 
 

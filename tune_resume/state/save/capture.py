@@ -105,7 +105,7 @@ class Capture:
                     file_of[name] = f"setup-{number}-{index}.safetensors"
                     path = f"{PACKAGE_DIR}/{file_of[name]}"
                     chunks = partial(safetensors_chunks, {SINGLE_ARRAY_KEY: array}, library_of)
-                    is_input = "in_model" not in node
+                    is_input = "in_model" not in node  # data, which an object store keeps only once
                     jobs.append(partial(writer.write_from_setup, path, chunks, unchanged[index], is_input))
                 else:
                     if shard_bytes >= SHARD_BYTES:
