@@ -13,6 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 from tests.frameworks.processes import call, find, run
+from tune_resume.search.journal import read_journal
+from tune_resume.storage.path import StoragePath
 
 
 def mark_step(config, step):
@@ -84,6 +86,13 @@ def assert_search_resumes_exactly(
     taken = steps_taken(killed)
     assert sorted(step for _, step in (taken - Counter(set(taken))).elements()) == sorted(repeated)
     return max(trials, key=lambda trial: len(trial["values"]))["checkpoint"]
+
+
+def verdict_of(experiment):
+    """The journal's record of what the search's own check found."""
+    records = read_journal(StoragePath.at(experiment)).records
+    [verdict] = [record for record in records if record["kind"] == "checked"]
+    return verdict
 
 
 def _search(program, address, metric, rates, config, is_scheduled):

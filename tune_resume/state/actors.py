@@ -26,7 +26,7 @@ Files = dict[str, np.ndarray]  # arrays of bytes, which Ray passes without a cop
 class ActorState:
     """Lives on the actor as `ATTRIBUTE`. The trial's `LiveState` calls its methods through a `Remote`."""
 
-    def __init__(self, instance: Any, remote: Remote, ray_prefix: str) -> None:
+    def __init__(self, instance: Any, remote: Remote | None, ray_prefix: str) -> None:
         """Attributes whose names start with `ray_prefix` are Ray's own, and are not saved."""
         self._instance, self._remote, self._ray_prefix = instance, remote, ray_prefix
 

@@ -20,8 +20,11 @@ from tune_resume.state.handlers import (
     objects,
     process,
     registered,
+    simulators,
+    stable_baselines,
     torch_modules,
     torch_tensors,
+    vector_envs,
 )
 from tune_resume.state.handlers.base import Handler, Registration
 from tune_resume.state.names import module_name
@@ -40,6 +43,9 @@ BUILT_IN = [
     *data_loaders.REGISTRATIONS,
     *accelerate_fabric.REGISTRATIONS,
     *keras.REGISTRATIONS,
+    *stable_baselines.REGISTRATIONS,
+    *vector_envs.REGISTRATIONS,
+    *simulators.REGISTRATIONS,
 ]
 
 

@@ -315,13 +315,15 @@ def _no_longer_left_out(current: Walk, setup: Walk) -> list[str]:
     """Warnings for the objects that this release saves, and the checkpoint left out."""
     if current is setup:
         return []
-    return [
-        f"{node['path']} is not in the checkpoint, and stays as setup made it."
+    paths = [path for _, handle, path in _actors(setup) if id(handle) not in current.numbers]
+    paths += [
+        node["path"]
         for node, obj in zip(current.nodes, current.objects, strict=True)
         if handler_for_node(node).stateless
         and id(obj) in setup.numbers
         and not handler_for_node(setup.nodes[setup.numbers[id(obj)]]).stateless
     ]
+    return [f"{path} is not in the checkpoint, and stays as setup made it." for path in paths]
 
 
 def _prefixed(actor_path: str, refusals: dict[str, str]) -> dict[str, str]:

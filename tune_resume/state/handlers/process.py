@@ -238,6 +238,7 @@ class ActorHandler(LeftOutHandler):
 LEFT_OUT = LeftOutHandler("left_out")
 OWNER = OwnerHandler("owner")
 NAMED = NamedHandler("named")
+ACTOR = ActorHandler("actor")
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _LEFT_OUT_CLASSES = """
@@ -272,7 +273,7 @@ REGISTRATIONS = [
     Registration(LockHandler("lock"), exact_types=[type(threading.Lock()), type(threading.RLock())]),
     Registration(MethodHandler("method"), exact_types=[types.MethodType, types.BuiltinMethodType]),
     Registration(WeakReferenceHandler("weakref"), exact_types=[weakref.ref]),
-    Registration(ActorHandler("actor"), class_names=["ray.ActorHandle"]),
+    Registration(ACTOR, class_names=["ray.ActorHandle"]),
     Registration(
         RefusingHandler(LIVE_ITERATOR),
         exact_types=[types.GeneratorType],

@@ -89,7 +89,12 @@ class ModuleHandler(BaseModuleHandler):
 
     def safe_classes(self) -> Iterable[type]:
         torch = sys.modules.get("torch")
-        return [getattr(torch.nn.modules, name) for name in torch.nn.modules.__all__] if torch else []
+        if not torch:
+            return []
+        layers = [getattr(torch.nn.modules, name) for name in torch.nn.modules.__all__]
+        # A policy may keep the distribution that its last forward pass made.
+        members = [getattr(torch.distributions, name) for name in torch.distributions.__all__]
+        return layers + [member for member in members if isinstance(member, type)]
 
     def empty(self, cls: Any) -> Any:
         import torch

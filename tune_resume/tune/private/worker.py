@@ -50,6 +50,11 @@ def trial_folder_and_pool(trainable: Any) -> tuple[StoragePath | None, StoragePa
     return folder, folder.parent / POOL
 
 
+def storage_of(trainable: Any) -> Any:
+    """The `storage` argument for another trainable that works in this trial's directory."""
+    return trainable._storage
+
+
 def highest_checkpoint_number(trainable: Any) -> int:
     """The highest one in Ray's records."""
     return int(trainable._storage.current_checkpoint_index)

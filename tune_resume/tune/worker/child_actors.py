@@ -1,5 +1,6 @@
 """The Ray actors that a trial created: call them to save and restore them, and kill them with the trial.
 
+A vector env's processes are saved by the same calls, which are passed on to `env_processes.py`.
 `Loop` uses this module outside Tune too, so it imports Ray only after it has seen an actor handle.
 """
 
@@ -9,6 +10,8 @@ from typing import Any
 
 from tune_resume.errors import CannotResume, SaveFailed, TuneResumeError
 from tune_resume.state.actors import ATTRIBUTE, ActorState
+from tune_resume.state.handlers.vector_envs import EnvProcess
+from tune_resume.tune.worker import env_processes
 from tune_resume.tune.worker.registrations import Registrations
 
 DEFAULT_TIMEOUT_S = 60.0
@@ -25,6 +28,8 @@ class ChildActors:
 
     def owns(self, handle: Any) -> bool:
         """False for an actor that was passed in, looked up by name or detached: others may share it."""
+        if isinstance(handle, EnvProcess):
+            return True
         from tune_resume.tune.private import worker
 
         if id(handle) not in self._owned and worker.is_own_actor(handle):
@@ -33,10 +38,12 @@ class ChildActors:
 
     def call(self, handle: Any, name: str, method: str, *arguments: Any) -> Any:
         """Run a method of `ActorState` inside the actor. `name` is the actor's attribute, for errors."""
-        from tune_resume.tune.private import worker
-
         if method == "note_setup":
             arguments += (Registrations(),)
+        if isinstance(handle, EnvProcess):
+            return env_processes.call(handle, name, method in _METHODS_OF_A_SAVE, method, *arguments)
+        from tune_resume.tune.private import worker
+
         answer = worker.call_in_actor(
             handle, _run_in_actor, self._timeout_s(), worker.ACTOR_ATTRIBUTE_PREFIX, method, *arguments
         )
@@ -53,6 +60,7 @@ class ChildActors:
         the calls from one process to one actor in order. So each actor sends an empty call to each other
         one, and once those are answered, so is all that it sent earlier.
         """
+        actors = {name: handle for name, handle in actors.items() if not isinstance(handle, EnvProcess)}
         if len(actors) < 2:
             return
         from tune_resume.tune.private import worker
