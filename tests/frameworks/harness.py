@@ -70,7 +70,8 @@ def assert_search_resumes_exactly(
     """Search three values of `config["lr"]` under `SafeBOHB(max_t=3)`, with a worker killed at `kill_at`.
 
     Choose a step of the second or third iteration, which only the winner reaches. Every `metric` that a
-    trial reports must equal that of an undisturbed run. Returns the winner's last checkpoint.
+    trial reports must equal that of an undisturbed run, and the search's own resume check must pass.
+    Returns the winner's last checkpoint.
     """
     module = program.partition(":")[0]
     unbroken = new_config(tmp_path / "unbroken", **settings)
@@ -85,6 +86,9 @@ def assert_search_resumes_exactly(
         assert trial["values"] == undisturbed["values"][: len(trial["values"])]
     taken = steps_taken(killed)
     assert sorted(step for _, step in (taken - Counter(set(taken))).elements()) == sorted(repeated)
+    journal = read_journal(StoragePath.at(Path(killed["records"], "search")))
+    [verdict] = [record for record in journal.records if record["kind"] == "checked"]
+    assert verdict["outcome"] == "verified", verdict["message"]
     return max(trials, key=lambda trial: len(trial["values"]))["checkpoint"]
 
 

@@ -83,6 +83,8 @@ def _serve(module):
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what an import prints is not a reply
     importlib.import_module(module)
+    if "torch" in sys.modules:  # or each child would spend seconds on this at its first optimizer
+        importlib.import_module("torch._dynamo")
     for request in sys.stdin:
         process_id = os.fork()
         if process_id == 0:

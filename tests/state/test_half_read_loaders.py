@@ -55,8 +55,15 @@ def peek(loader):
         {"read": lambda loader, _: (None, [next(iter(loader))])},
         {"read": lambda loader, _: go_on(loader, None)},
         {"read": lambda loader, iterator: (iterator, list(loader)), "before": peek},
+        {"read": lambda loader, _: (None, list(loader)), "before": peek},
     ],
-    ids=["whole epochs", "dropped iterator", "new iterator in each step", "a look at one batch first"],
+    ids=[
+        "whole epochs",
+        "dropped iterator",
+        "new iterator in each step",
+        "kept first look",
+        "dropped first look",
+    ],
 )
 def test_one_that_each_step_starts_again_resumes(tmp_path, caplog, program):
     expected = train(tmp_path / "unbroken", 5, **program)

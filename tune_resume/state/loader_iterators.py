@@ -50,7 +50,9 @@ def observe(loader: Any, at_setup: bool) -> str | None:
         elif earlier.guess and earlier.iterator() is None and history.habit is None:
             history.habit = RESTARTS
 
-    guesses = {earlier.iterator: earlier.guess for earlier in history.sightings}
+    guesses = {
+        earlier.iterator: earlier.guess for earlier in history.sightings if earlier.iterator() is not None
+    }
     history.sightings = []
     for reference in _held_iterators(loader):
         if reference in guesses:

@@ -5,6 +5,7 @@ Most of what these hold belongs to the process: devices, process groups, loggers
 
 import gc
 import sys
+import weakref
 from typing import Any
 
 from tune_resume.state.arrays.base import Array
@@ -58,20 +59,31 @@ class PreparedHandler(Handler):
 
 
 class AcceleratedOptimizerHandler(PreparedHandler):
-    def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
-        # The accelerator counts the batches of an accumulation, so it is saved even if nobody tracks it.
-        if context.at_setup:
-            context.memo[id(obj)] = _accelerator_of(obj) if obj.gradient_state.num_steps > 1 else None
-        return self.parts(obj) | {":accelerator": context.memo[id(obj)]}, []
+    """The accelerator counts the batches of an accumulation. That is saved here, as few people track it."""
+
+    def parts(self, obj: Any) -> Parts:
+        accelerator = _accumulating_accelerator(obj)
+        return super().parts(obj) | {":accumulated": accelerator.step if accelerator else 0}
+
+    def fill(self, obj: Any, parts: Parts, node: Node) -> None:
+        super().fill(obj, parts, node)
+        if accelerator := _accumulating_accelerator(obj):
+            accelerator.step = parts[":accumulated"]
 
 
-def _accelerator_of(optimizer: Any) -> Any:
-    """The optimizer has no reference to it, so it is looked for among all instances of the class."""
-    cls = sys.modules["accelerate"].Accelerator
-    for found in gc.get_referrers(cls, *cls.__subclasses__()):
-        if issubclass(type(found), cls) and optimizer in getattr(found, "_optimizers", ()):
-            return found
-    return None
+_accelerators: weakref.WeakKeyDictionary[Any, weakref.ref | None] = weakref.WeakKeyDictionary()
+
+
+def _accumulating_accelerator(optimizer: Any) -> Any:
+    """An optimizer has no reference to its accelerator, so all objects are searched, once."""
+    if optimizer not in _accelerators and optimizer.gradient_state.num_steps > 1:
+        cls = sys.modules["accelerate"].Accelerator
+        _accelerators[optimizer] = None
+        for found in gc.get_objects():
+            if issubclass(type(found), cls) and optimizer in getattr(found, "_optimizers", ()):
+                _accelerators[optimizer] = weakref.ref(found)
+    reference = _accelerators.get(optimizer)
+    return reference() if reference else None
 
 
 class PreparedLoaderHandler(PreparedHandler):
@@ -115,7 +127,10 @@ def _in_fabric(name: str) -> list[str]:
 
 REGISTRATIONS = [
     Registration(
-        PreparedHandler("accelerator", "step scaler gradient_state _custom_objects"),
+        PreparedHandler(
+            "accelerator",
+            "step scaler gradient_state _models _optimizers _schedulers _dataloaders _custom_objects",
+        ),
         class_names=["accelerate.Accelerator"],
     ),
     Registration(

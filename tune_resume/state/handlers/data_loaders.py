@@ -153,15 +153,16 @@ class StatefulLoaderHandler(Handler):
         )
         generator_state = obj.generator and obj.generator.get_state()
 
+        obj.load_state_dict(from_parts(parts))
         if users_iterator is None:
-            obj.load_state_dict(from_parts(parts))
             obj.state_dict()  # makes the iterator
             # True makes the next `iter` return this iterator, instead of starting an epoch.
             obj._initial_iter_for_state_dict = continues or node["is_unread"]
         else:
             if obj.num_workers:
                 users_iterator._shutdown_workers()
-            users_iterator.__init__(obj, from_parts(parts))
+            users_iterator.__init__(obj, obj.next_iter_state)
+            obj._iterator, obj.next_iter_state = users_iterator, None
 
         if obj.generator:
             obj.generator.set_state(generator_state)

@@ -1,0 +1,123 @@
+"""`batches` against a bare loader, and a resume at batch 100,000 against one at batch 10."""
+
+import itertools
+import random
+import statistics
+import sys
+import tempfile
+import time
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+
+from tune_resume import Loop, batches
+
+BATCH_SIZE, ROUNDS = 32, 41
+EARLY, LATE = 10, 100_000
+THROUGHPUT_TARGET, RESUME_LIMIT = 0.95, 1.5
+
+
+class Augmented(Dataset):
+    """Cheap rows that use all three global generators, which is the most work for `batches`."""
+
+    def __init__(self):
+        self.images = torch.randn(16_384, 3, 8, 8)
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        image = self.images[row].flip(-1) if random.random() < 0.5 else self.images[row]
+        return image * np.random.uniform(0.9, 1.1) + torch.randn(3, 8, 8), row % 10
+
+
+def epoch_after_epoch(loader):
+    while True:
+        yield from loader
+
+
+def seconds_to_read(iterator, count, clock):
+    started = clock()
+    for _ in itertools.islice(iterator, count):
+        pass
+    return clock() - started
+
+
+def summary(ratios):
+    low, median, high = statistics.quantiles(ratios, n=4)
+    return f"{median:.2f}x (quartiles {low:.2f} to {high:.2f})"
+
+
+def throughput(name, dataset, **options):
+    """A second bare loader takes its turns too. Its ratio to the first shows the machine's noise."""
+    # Without workers, processor time leaves out whatever else the machine is doing.
+    clock = time.perf_counter if options else time.process_time
+    readers = {"bare": epoch_after_epoch, "again": epoch_after_epoch, "ours": batches}
+    iterators = {
+        key: read(DataLoader(dataset, BATCH_SIZE, shuffle=True, **options)) for key, read in readers.items()
+    }
+    count, times = 128, {key: [] for key in readers}
+    for _ in range(ROUNDS):
+        for key in random.sample(list(readers), 3):
+            times[key].append(seconds_to_read(iterators[key], count, clock))
+    ours, again = (np.divide(times["bare"], times[key]).tolist() for key in ("ours", "again"))
+    per_batch = statistics.median(times["bare"]) / count
+    print(f"{name}, {per_batch * 1e6:.0f} us a batch: {summary(ours)}; bare against bare {summary(again)}")
+    return statistics.median(ours) >= THROUGHPUT_TARGET
+
+
+class Numbers(Dataset):
+    def __len__(self):
+        return (LATE + 1000) * BATCH_SIZE  # so that both batches are in the first epoch
+
+    def __getitems__(self, rows):
+        return rows
+
+
+def resume_cost(name, make_options):
+    def start(folder):
+        iterator = batches(DataLoader(Numbers(), BATCH_SIZE, collate_fn=list, **make_options()))
+        return Loop(folder, batches=iterator), iterator
+
+    def seconds_to_resume(folder):
+        started = time.process_time()
+        loop, iterator = start(folder)
+        loop.restore()
+        next(iterator)
+        return time.process_time() - started
+
+    with tempfile.TemporaryDirectory() as root:
+        for position in (EARLY, LATE):
+            loop, iterator = start(f"{root}/{position}")
+            for _ in loop.steps(1):
+                seconds_to_read(iterator, position, time.process_time)
+        rounds = [[seconds_to_resume(f"{root}/{position}") for position in (EARLY, LATE)] for _ in range(7)]
+    early, late = np.median(rounds, axis=0)
+    ratios = [late_s / early_s for early_s, late_s in rounds]
+    print(f"{name}: {late * 1e3:.0f} ms against {early * 1e3:.0f} ms, {summary(ratios)}")
+    return statistics.median(ratios) <= RESUME_LIMIT
+
+
+def main():
+    torch.set_num_threads(1)
+    print(f"Throughput against the bare loader (target {THROUGHPUT_TARGET}x or more)")
+    met = [
+        throughput("Tensors in memory", TensorDataset(torch.randn(16_384, 16), torch.zeros(16_384))),
+        throughput("Random augmentation", Augmented()),
+        throughput(
+            "The same with two persistent workers", Augmented(), num_workers=2, persistent_workers=True
+        ),
+    ]
+    print(f"Resuming at batch {LATE:,} against batch {EARLY} (target {RESUME_LIMIT}x or less)")
+    met += [
+        resume_cost("Shuffled", lambda: {"shuffle": True}),
+        resume_cost("In order", dict),
+        resume_cost("DistributedSampler", lambda: {"sampler": DistributedSampler(Numbers(), 1, 0)}),
+    ]
+    print("ok" if all(met) else "MISSED")
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
