@@ -81,6 +81,15 @@ def test_a_rounded_timing_under_any_name_is_known_by_the_steps_own_time():
     assert verdict_on(results).outcome == "differs"
 
 
+def test_a_rounded_timing_of_part_of_a_step_is_not_taken_for_a_schedule():
+    rounded, seconds = (0.04, 0.02, 0.04, 0.04), (0.9, 0.3, 2.5, 2.4)
+    assert verdict_on({"loss": EXACT, "io": rounded}, seconds=seconds).outcome == "verified"
+    assert verdict_on({"loss": LOST, "io": rounded}, seconds=seconds).outcome == "differs"
+    assert verdict_on({"loss": EXACT, "lr": rounded}, seconds=seconds).outcome == "differs"
+    for no_duration in [(40.0, 20.0, 40.0, 40.0), (0.02, 0.04, 0.02, 0.02), LOST]:
+        assert verdict_on({"loss": EXACT, "io": no_duration}, seconds=seconds).outcome == "differs"
+
+
 def test_timings_in_an_array_or_from_an_old_clock_are_not_taken_for_noise(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: 1e7)
     attributes = {

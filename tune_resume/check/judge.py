@@ -47,6 +47,13 @@ class Difference:
     def went_back(self) -> bool:
         return distance(self.before, self.b) <= ROUNDING < distance(self.before, self.a)
 
+    @property
+    def is_redrawn_input(self) -> bool:
+        """The step leaves it alone, and each process has its own."""
+        runs = (self.a, self.b, self.c)
+        is_fixed = self.key.place == "input" and self.before.digest == self.a.digest
+        return is_fixed and len({run.digest for run in runs if run is not ABSENT}) == len(runs)
+
     def __str__(self) -> str:
         place, name = self.key
         if self.a.shown == self.b.shown:
@@ -86,22 +93,25 @@ class StepComparison:
         self, before: Observation, a: Observation, b: Observation, c: Observation, rules: Rules
     ) -> None:
         self._rules = rules
-        self._extra_seconds = b.seconds - a.seconds  # B is cold where A is warm
+        self._warm_seconds, self._cold_seconds = a.seconds, b.seconds
         found = [
             Difference(key, before.get(key), a.get(key), b.get(key), c.get(key))
             for key in {**a.values, **b.values}
             if not a.get(key).digest == b.get(key).digest == c.get(key).digest
         ]
+        redrawn = [difference for difference in found if difference.is_redrawn_input]
         found = [difference for difference in found if self._is_about_training(difference)]
         self.differences = [difference for difference in found if self._is_beyond_tolerance(difference)]
         self.varying = [difference for difference in found if difference.noise]
         # Any other value that varies may be a timing under a name that does not say so.
         noises = [d.noise for d in self.varying if self._is_of_the_model(d) or _varies_by_rounding(d)]
         self.noise = statistics.median(noises) if noises else 0.0
+        # With little noise, training does not depend on them.
+        self.redrawn = [d for d in redrawn if self.noise > SMALL_NOISE and not rules.is_ignored(d.key.name)]
 
     def _is_about_training(self, difference: Difference) -> bool:
         (place, name), before, a, b = difference.key, difference.before, difference.a, difference.b
-        if self._rules.is_ignored(name) or a.is_opaque or b.is_opaque:
+        if place == "input" or self._rules.is_ignored(name) or a.is_opaque or b.is_opaque:
             return False
         is_on_one_side = a is ABSENT or b is ABSENT
         if is_on_one_side and (place == "file" or (place == "attribute" and _is_private(name))):
@@ -125,9 +135,26 @@ class StepComparison:
         if a.numbers is None or b.numbers is None or names.measures_quality(difference.key.name):
             return False
         growth = b.numbers[-1] - a.numbers[-1]
-        return self._extra_seconds > 0.05 and any(
-            math.isclose(growth, self._extra_seconds * unit, rel_tol=0.1) for unit in (1, 1000)
+        extra_seconds = self._cold_seconds - self._warm_seconds
+        return self._may_be_rounded_seconds(difference) or (
+            extra_seconds > 0.05
+            and any(math.isclose(growth, extra_seconds * unit, rel_tol=0.1) for unit in (1, 1000))
         )
+
+    def _may_be_rounded_seconds(self, difference: Difference) -> bool:
+        """A part of the step that is slower in a cold process, rounded so that B and C agree."""
+        a, b = difference.a, difference.b
+        if (
+            difference.key.place == "file"
+            or not (a.is_float and b.is_float)
+            or names.is_scheduled(difference.key.name)
+        ):
+            return False
+        warm, cold = float(a.numbers[-1]), float(b.numbers[-1])
+        is_rounded = round(warm, 3) == warm and round(cold, 3) == cold
+        # Rounding up can double a duration.
+        fits_the_step = warm <= 2 * self._warm_seconds and cold <= 2 * self._cold_seconds
+        return is_rounded and fits_the_step and 0 <= warm < cold
 
     def _is_beyond_tolerance(self, difference: Difference) -> bool:
         a, b, tolerance = difference.a, difference.b, self._rules.tolerance
@@ -146,7 +173,7 @@ class StepComparison:
 
     def lost(self) -> list[Difference]:
         """The differences that noise does not explain."""
-        return [difference for difference in self.differences if self._is_lost(difference)]
+        return self.redrawn + [difference for difference in self.differences if self._is_lost(difference)]
 
     def _is_lost(self, difference: Difference) -> bool:
         size, noise = difference.size, difference.noise
@@ -212,6 +239,11 @@ def _likely_cause(lost: list[Difference], resumed: Run, noise: float) -> str:
         return (
             f"Two resumed runs differ from each other too{amount}, so this may be noise. Look for unseeded "
             "randomness. Pass tolerance= for GPU noise, or ignore= for timings."
+        )
+    if any(difference.is_redrawn_input for difference in lost):
+        return (
+            "Each resume then trains or validates on other data. Seed the code that draws it, such as "
+            "random_split(..., generator=) or train_test_split(..., random_state=), or save it."
         )
     if any(key.place == "attribute" for step in resumed.steps for key in step.values):
         return (

@@ -35,6 +35,7 @@ _QUALITY = _any_word(
     r"acc|accuracy|grad|norm",
 )
 _COARSE = _any_word(r"acc|accuracy|f1|precision|recall|auc|auroc|top ?\d|best|min|max")
+_SCHEDULED = _any_word(r"lrs?|rate|eps|epsilon|temp|temperature|alpha|beta|sigma|momentum|decay|weight|scale")
 _COUNTER = re.compile(r"(^| )(epochs?|steps?|iter|iterations?|rounds?)$")
 
 
@@ -62,6 +63,11 @@ def measures_quality(name: str) -> bool:
 def changes_in_jumps(name: str) -> bool:
     """An accuracy or a best value so far, which noise leaves alone until it moves it by a whole unit."""
     return bool(_COARSE.search(_words(name)))
+
+
+def is_scheduled(name: str) -> bool:
+    """A learning rate or the like, which is often a round number that a lost schedule raises."""
+    return bool(_SCHEDULED.search(_words(name)))
 
 
 def counts_steps(name: str) -> bool:

@@ -17,7 +17,7 @@ MAX_NUMBERS = 256  # a larger array is reduced to this many
 MAX_SHOWN = 80  # characters
 _HOUR_S, _DAY_S = 3600, 86_400
 
-Place = Literal["result", "attribute", "file"]
+Place = Literal["result", "attribute", "file", "input"]
 
 
 class Key(NamedTuple):

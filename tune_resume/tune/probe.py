@@ -14,7 +14,8 @@ from ray.tune.result import RESULT_DUPLICATE, TRIAL_INFO
 from ray.tune.trainable import FunctionTrainable
 
 from tune_resume.check.contents import attribute_values, file_values
-from tune_resume.check.values import Observation, Run, result_values
+from tune_resume.check.inputs import function_variables, input_values
+from tune_resume.check.values import Key, Observation, Run, Value, result_values
 from tune_resume.check.verdict import CannotVerify
 from tune_resume.storage.json_data import to_json
 from tune_resume.storage.layout import MANIFEST
@@ -55,6 +56,7 @@ class _Step:
     result: dict[str, Any]
     seconds: float
     saved: Any  # None if a function reported no checkpoint with it
+    inputs: dict[Key, Value]
 
 
 def as_tune_sends_it(trainable_class: Any) -> Any:
@@ -129,11 +131,14 @@ def _train(trainable: Any, save: bool = True) -> _Step | None:
     # As plain data: the next step may change a list in it, and another process may lack its classes.
     values = to_json({key: value for key, value in result.items() if key != "config"})
     has_checkpoint = saved is not None and saved.checkpoint is not None
-    return _Step(values, seconds, training_result(path_of(saved), values) if has_checkpoint else None)
+    saved = training_result(path_of(saved), values) if has_checkpoint else None
+    is_function = isinstance(trainable, FunctionTrainable)
+    variables = function_variables(FunctionTrainable.__module__) if is_function else vars(trainable)
+    return _Step(values, seconds, saved, input_values(variables))
 
 
 def _observe(step: _Step, in_full: bool) -> Observation:
-    values = result_values(step.result)
+    values = result_values(step.result) | step.inputs
     if step.saved:
         with step.saved.checkpoint.as_directory() as folder:
             values |= file_values(Path(folder), in_full)
