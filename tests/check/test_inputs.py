@@ -40,7 +40,7 @@ HOLDERS = {
 def test_a_split_that_each_process_draws_anew_is_named(name):
     verdict = verdict_on(UNSEEDED, (0, 0, 1, 2), HOLDERS[name])
     assert verdict.outcome == "differs"
-    assert f"  {name}: drawn anew at each start" in verdict.message and "Seed the code" in verdict.message
+    assert f"  {name}: an array that is made" in verdict.message and "Seed the code" in verdict.message
 
 
 def test_a_fixed_split_a_shuffled_batch_and_an_unused_array_raise_no_alarm():

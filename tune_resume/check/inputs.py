@@ -60,7 +60,9 @@ def input_values(variables: Mapping[str, Any]) -> dict[Key, Value]:
         with suppress(Exception):
             if (sample := _sample(value)) is not None:
                 digest = xxhash.xxh3_128_hexdigest(sample.tobytes())
-                values[Key("input", name)] = Value("drawn anew at each start", digest, is_array=True)
+                values[Key("input", name)] = Value(
+                    "an array that is made at the start", digest, is_array=True
+                )
             elif depth:
                 waiting.extend((name + label, part, depth - 1) for label, part in _parts(value))
     return values

@@ -242,7 +242,7 @@ def _likely_cause(lost: list[Difference], resumed: Run, noise: float) -> str:
         )
     if any(difference.is_redrawn_input for difference in lost):
         return (
-            "Each resume then trains or validates on other data. Seed the code that draws it, such as "
+            "It draws other data at each start, and so at each resume. Seed the code that draws it, such as "
             "random_split(..., generator=) or train_test_split(..., random_state=), or save it."
         )
     if any(key.place == "attribute" for step in resumed.steps for key in step.values):
