@@ -6,8 +6,8 @@ from tests.frameworks.processes import call
 PROGRAM = "tests.frameworks.programs.with_rllib"
 
 
-def test_a_checkpoint_is_verified_and_opens_with_rllib_alone(tmp_path):
-    found = call(f"{PROGRAM}:by_hand", str(tmp_path / "saved"))
+def test_a_checkpoint_is_verified_and_opens_with_rllib_alone_on_ray(tmp_path, cluster):
+    found = call(f"{PROGRAM}:by_hand", cluster.address, str(tmp_path / "saved"))
     saved, restored, opened = found["weights"]
     assert saved and saved == restored == opened and found["opened as"]
     assert found["next"] == [2, 256]

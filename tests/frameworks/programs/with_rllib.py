@@ -35,8 +35,9 @@ def damage(checkpoint):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-def by_hand(folder):
+def by_hand(address, folder):
     """Save, restore, open with RLlib alone, and refuse a damaged checkpoint."""
+    ray.init(address=address)  # or RLlib would start a cluster of its own
     first, second = resumable(PPO)(ppo_config().to_dict()), resumable("PPO")(ppo_config().to_dict())
     first.train()
     first.save(folder)
@@ -56,6 +57,7 @@ def by_hand(folder):
         resumable(ppo_config())
     except TypeError as error:
         found["bad argument"] = str(error)
+    ray.shutdown()
     return found
 
 
