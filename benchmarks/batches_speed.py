@@ -57,7 +57,7 @@ def throughput(name, dataset, **options):
     iterators = {
         key: read(DataLoader(dataset, BATCH_SIZE, shuffle=True, **options)) for key, read in readers.items()
     }
-    count, times = 128, {key: [] for key in readers}
+    count, times = 16 if options else 64, {key: [] for key in readers}
     for _ in range(ROUNDS):
         for key in random.sample(list(readers), 3):
             times[key].append(seconds_to_read(iterators[key], count, clock))
@@ -77,8 +77,10 @@ class Numbers(Dataset):
 
 def resume_cost(name, make_options):
     def start(folder):
+        loop = Loop(folder)
         iterator = batches(DataLoader(Numbers(), BATCH_SIZE, collate_fn=list, **make_options()))
-        return Loop(folder, batches=iterator), iterator
+        loop.track(batches=iterator)
+        return loop, iterator
 
     def seconds_to_resume(folder):
         started = time.process_time()
@@ -92,7 +94,7 @@ def resume_cost(name, make_options):
             loop, iterator = start(f"{root}/{position}")
             for _ in loop.steps(1):
                 seconds_to_read(iterator, position, time.process_time)
-        rounds = [[seconds_to_resume(f"{root}/{position}") for position in (EARLY, LATE)] for _ in range(7)]
+        rounds = [[seconds_to_resume(f"{root}/{position}") for position in (EARLY, LATE)] for _ in range(5)]
     early, late = np.median(rounds, axis=0)
     ratios = [late_s / early_s for early_s, late_s in rounds]
     print(f"{name}: {late * 1e3:.0f} ms against {early * 1e3:.0f} ms, {summary(ratios)}")

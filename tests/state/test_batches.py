@@ -133,7 +133,9 @@ def step(run, number):
     return next(run["batches"]).tolist(), noise()
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if "workers" in name else []) for name in LOADERS]
+)
 def test_a_resume_is_exact_before_inside_and_at_the_edge_of_an_epoch(trial, name):
     setup = setup_with(LOADERS[name])
     unbroken = trial(setup)
@@ -186,6 +188,20 @@ def test_persistent_workers_stay_and_are_told_the_epoch():
     rows = [batch[0] for batch in take(batches(loader), 4)]
     assert [row[1:3] for row in rows] == [[0, 0], [0, 1], [1, 0], [1, 1]]  # epoch, worker
     assert [row[5] for row in rows[:2]] == [row[5] for row in rows[2:]]  # the worker's seed
+
+
+@pytest.mark.parametrize("algorithm", [np.random.MT19937, np.random.PCG64])
+def test_numpys_global_generator_comes_back_whole(algorithm):
+    original, iterator = np.random.get_bit_generator(), batches(DataLoader(Augmented(), 3))
+    np.random.set_bit_generator(algorithm(1))
+    try:
+        for _ in range(4):  # with and without a normal number left over
+            before = np.random.get_state(legacy=False)
+            next(iterator)
+            np.testing.assert_equal(np.random.get_state(legacy=False), before)
+            np.random.normal()
+    finally:
+        np.random.set_bit_generator(original)
 
 
 def test_two_iterators_shuffle_differently():

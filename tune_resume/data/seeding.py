@@ -11,6 +11,7 @@ import xxhash
 
 T = TypeVar("T")
 _MT19937_STATE = ctypes.c_uint32 * 625  # 624 words, then the position in them
+_ANY_KEY: Any = [1] * 624
 
 
 class GlobalGenerator(NamedTuple):
@@ -19,20 +20,36 @@ class GlobalGenerator(NamedTuple):
     seed: Callable[[int], Any]
 
 
+def _numpy_words() -> memoryview | None:
+    """The memory of NumPy's global generator. None if the user has put another algorithm there."""
+    bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bit_generator) is not np.random.MT19937:
+        return None
+    return memoryview(_MT19937_STATE.from_address(bit_generator.ctypes.state_address)).cast("B")
+
+
 def _get_numpy_state() -> Any:
     """As `np.random.get_state`, whose round trip takes as long as loading a small batch.
 
     It may advance the generator, so set the state afterwards.
     """
-    bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bit_generator) is not np.random.MT19937:
+    words = _numpy_words()
+    if words is None:
         return np.random.get_state(legacy=False)
-    words = _MT19937_STATE.from_address(bit_generator.ctypes.state_address)
-    key, position = words[:624], words[624]
+    saved = bytes(words)
     # NumPy makes normal numbers in pairs. If one is left over, it comes without a new draw.
     normal = np.random.standard_normal()
-    is_left_over = words[624] == position
-    return "MT19937", key, position, int(is_left_over), normal if is_left_over else 0.0
+    return saved, (1, normal) if bytes(words) == saved else (0, 0.0)
+
+
+def _set_numpy_state(state: Any) -> None:
+    words = _numpy_words()
+    if words is None:
+        np.random.set_state(state)
+    else:
+        saved, left_over = state
+        np.random.set_state(("MT19937", _ANY_KEY, 0, *left_over))
+        words[:] = saved
 
 
 def _torch_generator() -> Any:
@@ -42,7 +59,7 @@ def _torch_generator() -> Any:
 # The three use one algorithm, so equal seeds would give them related numbers.
 _GLOBAL_GENERATORS = {
     "random": GlobalGenerator(random.getstate, random.setstate, random.seed),
-    "numpy": GlobalGenerator(_get_numpy_state, np.random.set_state, lambda seed: np.random.seed(seed ^ 1)),
+    "numpy": GlobalGenerator(_get_numpy_state, _set_numpy_state, lambda seed: np.random.seed(seed ^ 1)),
     "torch": GlobalGenerator(
         lambda: _torch_generator().get_state(),
         lambda state: _torch_generator().set_state(state),
