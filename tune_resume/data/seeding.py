@@ -39,7 +39,7 @@ def _get_numpy_state() -> Any:
     saved = bytes(words)
     # NumPy makes normal numbers in pairs. If one is left over, it comes without a new draw.
     normal = np.random.standard_normal()
-    return saved, (1, normal) if bytes(words) == saved else (0, 0.0)
+    return (saved, 1, normal) if bytes(words) == saved else (saved, 0, 0.0)
 
 
 def _set_numpy_state(state: Any) -> None:
@@ -47,8 +47,8 @@ def _set_numpy_state(state: Any) -> None:
     if words is None:
         np.random.set_state(state)
     else:
-        saved, left_over = state
-        np.random.set_state(("MT19937", _ANY_KEY, 0, *left_over))
+        saved, has_normal, normal = state
+        np.random.set_state(("MT19937", _ANY_KEY, 0, has_normal, normal))
         words[:] = saved
 
 
