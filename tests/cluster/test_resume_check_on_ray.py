@@ -159,8 +159,10 @@ def extra(*values):
     [
         (Fails, "dies", "the process of the check's straight run died"),
         extra(Fails, "hangs", "took more than 1 s"),
-        extra(Fails, "raises", "straight run raised KeyError: 'no such batch'"),
-        extra(Fails, "ends", "it ended after 1 result"),
+        pytest.param(
+            Fails, "raises", "straight run raised KeyError: 'no such batch'", marks=pytest.mark.soak
+        ),
+        pytest.param(Fails, "ends", "it ended after 1 result", marks=pytest.mark.soak),
         extra(reports_no_checkpoint, "", "it reported no checkpoint"),
     ],
 )
