@@ -90,6 +90,15 @@ def test_a_rounded_timing_of_part_of_a_step_is_not_taken_for_a_schedule():
         assert verdict_on({"loss": EXACT, "io": no_duration}, seconds=seconds).outcome == "differs"
 
 
+def test_a_large_integer_that_moves_little_is_a_gauge_and_not_a_lost_count():
+    gauge = (404_100, 404_912, 406_728, 406_728)
+    assert verdict_on({"loss": EXACT, "peak": gauge}).outcome == "verified"
+    assert verdict_on({"loss": LOST, "peak": gauge}).outcome == "differs"
+    assert verdict_on({"peak": gauge}, metric="peak").outcome == "differs"
+    assert verdict_on({"loss": EXACT, "global_step": gauge}).outcome == "differs"
+    assert verdict_on({"loss": EXACT, "tokens": (4096, 8192, 4096, 4096)}).outcome == "differs"
+
+
 def test_timings_in_an_array_or_from_an_old_clock_are_not_taken_for_noise(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: 1e7)
     attributes = {

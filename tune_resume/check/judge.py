@@ -16,6 +16,7 @@ from tune_resume.check.verdict import FAR, FLOAT32_PRECISION, ROUNDING, Verdict
 
 SMALL_NOISE = 1e-4  # noise below this cannot move a coarse value by `LARGE_JUMP`
 LARGE_JUMP = 0.25
+MIN_GAUGE, MAX_GAUGE_DRIFT = 100, 0.1  # see `_may_be_a_gauge`
 MAX_DIFFERENCES_SHOWN = 8
 
 
@@ -176,6 +177,8 @@ class StepComparison:
         return self.redrawn + [difference for difference in self.differences if self._is_lost(difference)]
 
     def _is_lost(self, difference: Difference) -> bool:
+        if _may_be_a_gauge(difference) and not self._is_of_the_model(difference):
+            return False
         size, noise = difference.size, difference.noise
         is_coarse = difference.b.is_coarse or names.changes_in_jumps(difference.key.name)
         if not noise and self.varying and is_coarse:
@@ -201,6 +204,14 @@ class StepComparison:
 def _varies_by_rounding(difference: Difference) -> bool:
     """No clock repeats itself this closely."""
     return difference.b.is_float and difference.noise <= 10 * ROUNDING
+
+
+def _may_be_a_gauge(difference: Difference) -> bool:
+    """A large integer result that moved little, as memory in use does. A lost count is off by about half."""
+    (place, name), a = difference.key, difference.a
+    if place != "result" or a.numbers is None or a.is_float or names.counts_steps(name):
+        return False
+    return min(a.numbers) >= MIN_GAUGE and difference.size < MAX_GAUGE_DRIFT
 
 
 def _counts_steps(difference: Difference) -> bool:
