@@ -72,11 +72,11 @@ def measure(trials):
             verbose=0,
         )
         seconds.clear(), calls.clear()
-        search(scheduler=SafeBOHB(max_t=2, reduction_factor=2))
+        search(scheduler=SafeBOHB(max_t=2, reduction_factor=2, verify_resume=False))
         per_result = sum(seconds[name] for name in ENTRY_POINTS) / calls["on_result"]
         seconds.clear()
         started = time.perf_counter()
-        search(scheduler=SafeBOHB(max_t=2, reduction_factor=2), resume=True)
+        search(scheduler=SafeBOHB(max_t=2, reduction_factor=2, verify_resume=False), resume=True)
         whole, own = (time.perf_counter() - started) / trials, seconds["start"] / trials
     print(
         f"{trials} trials: {per_result * 1e3:.2f} ms a result; a resume takes {whole * 1e3:.2f} ms a trial, "

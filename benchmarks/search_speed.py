@@ -90,12 +90,12 @@ def bare(batches):
     return {"steps": STEPS, "processes": 2, "start_up_s": start_up_s}
 
 
-def search(batches, safe, reuse=True, kills=False):
+def search(batches, safe, reuse=True, kills=False, verify_resume=True):
     with tempfile.TemporaryDirectory() as folder:
         analysis = tune.run(
             Safe if safe else Stock,
             config={"lr": tune.loguniform(1e-4, 1e-1), "batches": batches},
-            scheduler=(SafeBOHB if safe else HyperBandForBOHB)(max_t=9),
+            scheduler=SafeBOHB(max_t=9, verify_resume=verify_resume) if safe else HyperBandForBOHB(max_t=9),
             search_alg=TuneBOHB(seed=0),
             num_samples=17,
             metric="loss",
@@ -115,6 +115,7 @@ def search(batches, safe, reuse=True, kills=False):
 CONTENDERS = {
     "bare actors": bare,
     "SafeBOHB": lambda batches: search(batches, safe=True),
+    "SafeBOHB, unchecked": lambda batches: search(batches, safe=True, verify_resume=False),
     "stock, tuned": lambda batches: search(batches, safe=False),
     "stock, default": lambda batches: search(batches, safe=False, reuse=False),
     "SafeBOHB, killed": lambda batches: search(batches, safe=True, kills=True),
@@ -155,6 +156,7 @@ def main():
     took = {name: statistics.median(run["seconds"] for run in runs[name]) for name in runs}
     print("Medians:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in took.items()))
     print(f"{took['SafeBOHB'] / took['bare actors']:.2f}x the time of bare actors (limit 1.3)")
+    print(f"{took['SafeBOHB, unchecked'] / took['bare actors']:.2f}x with verify_resume=False")
     print(f"{took['stock, tuned'] / took['SafeBOHB']:.2f}x as fast as tuned stock (target 1.3)")
     print(f"{took['stock, default'] / took['SafeBOHB']:.2f}x as fast as default stock (target 4)")
     start_up_s = statistics.median(run["start_up_s"] for run in runs["bare actors"])

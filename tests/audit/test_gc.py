@@ -23,7 +23,7 @@ from tests.audit.folders import (
     snapshot,
 )
 from tune_resume.maintenance import gc
-from tune_resume.search.journal_events import Ended
+from tune_resume.search.journal_events import Ended, ReplayDiffered
 from tune_resume.storage.layout import MANIFEST
 from tune_resume.storage.path import StoragePath
 
@@ -219,3 +219,14 @@ def test_the_checkpoint_that_a_trial_copied_last_is_its_own(tmp_path):
     report = audit(tmp_path, "--mode", "min")
     assert found(report) == set()
     assert report["experiments"][0]["best"]["checkpoint"] == f"{lender.name}/checkpoint_000001"
+
+
+def test_a_winner_whose_resume_differs_keeps_its_checkpoints(tmp_path):
+    study = Study(tmp_path)
+    study.search.record(ReplayDiffered(WINNER, "iteration 4 ran again and gave another loss"))
+    study.store()
+    before = left(tmp_path)
+    run("gc", tmp_path, "--apply")
+    assert left(tmp_path) == before
+    run("gc", tmp_path, "--apply", "--keep-best", "0")
+    assert left(tmp_path) != before

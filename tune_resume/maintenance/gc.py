@@ -85,6 +85,9 @@ def _may_be_in_progress(trial: Trial, checkpoint: CheckpointInfo) -> bool:
 def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) -> str | None:
     if experiment.is_single_trial and any(map(driver_file_kind, experiment.folder.parent.names())):
         return "What a resume needs is recorded in its experiment: give the folder above."
+    if keep_best and _resume_differs(experiment):
+        # The ranking then leaves out the resumed trials, and the search's winner is usually one of them.
+        return "A resume gave other numbers, so the best trials are not known (--keep-best 0 needs none)."
     if keep_best and not report.ranking(experiment):
         return (
             f"The best trials are not known (--keep-best 0 needs none). {describe_best(report, experiment)}"
@@ -95,6 +98,13 @@ def _reason_to_keep_all(report: Report, experiment: Experiment, keep_best: int) 
     if may_be_pbt and any(_may_be_resumed(experiment, trial) for trial in experiment.trials):
         return "It has unfinished or failed trials, which under PBT may still copy any checkpoint."
     return None
+
+
+def _resume_differs(experiment: Experiment) -> bool:
+    search = experiment.journal.search
+    if search.verdict and search.verdict.outcome == "differs":
+        return True
+    return any(record.differing_replays for record in search.trials.values())
 
 
 def _may_be_resumed(experiment: Experiment, trial: Trial) -> bool:
