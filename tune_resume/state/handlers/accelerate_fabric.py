@@ -1,6 +1,6 @@
-"""What accelerate's `prepare` and Fabric's `setup` return, and the `Accelerator` and `Fabric` themselves.
+"""The wrappers that accelerate's `prepare` and Fabric's `setup` return.
 
-Most of what these hold belongs to the process: devices, process groups, loggers. Only the rest is saved.
+The `Accelerator` and `Fabric` themselves, and a prepared scheduler, are saved as ordinary objects.
 """
 
 import gc
@@ -21,7 +21,7 @@ from tune_resume.state.handlers.base import (
     SaveContext,
     from_parts,
 )
-from tune_resume.state.handlers.torch_modules import WrapperHandler
+from tune_resume.state.handlers.torch_modules import ModuleHandler
 from tune_resume.state.names import ABSENT
 
 
@@ -34,21 +34,24 @@ def _require_setup(obj: Any, from_setup: bool) -> None:
 
 
 class PreparedHandler(Handler):
-    """Saves the named attributes of an object that only its framework can make."""
+    """Saves the attributes of an object that only its framework can make, except those in `left_out`.
+
+    Format 1 stored some of these as `older_kinds`, with all attributes. Their restore deletes an attribute
+    that is not a part here, so such a handler must leave out none that format 1 stored.
+    """
 
     never_pickled = True
-    older_kinds = ("object", "optimizer")
 
-    def __init__(self, kind: str, attributes: str) -> None:
+    def __init__(self, kind: str, left_out: tuple[str, ...] = (), older_kinds: tuple[str, ...] = ()) -> None:
         super().__init__(kind)
-        self._attributes = attributes.split()
+        self._left_out, self.older_kinds = left_out, older_kinds
 
     def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
         _require_setup(obj, from_setup)
         return self
 
     def parts(self, obj: Any) -> Parts:
-        return {"." + name: getattr(obj, name) for name in self._attributes if hasattr(obj, name)}
+        return {"." + name: value for name, value in vars(obj).items() if name not in self._left_out}
 
     def prepare(self, context: PrepareContext) -> None:
         if context.live is ABSENT:
@@ -87,12 +90,10 @@ def _accumulating_accelerator(optimizer: Any) -> Any:
 
 
 class PreparedLoaderHandler(PreparedHandler):
-    """The first attribute is the loader inside."""
-
     def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
         # A half-read plain loader refuses by itself. A stateful one would resume, but without its wrapper's
         # count of epochs, or the batch that the wrapper has read ahead.
-        inner = getattr(obj, self._attributes[0])
+        inner = vars(obj).get("base_dataloader", vars(obj).get("_dataloader"))
         if hasattr(inner, "next_iter_state"):
             data_loaders.note_reading(inner, node, context)
             data_loaders.warn_if_half_read(inner, node)
@@ -103,19 +104,14 @@ class PreparedLoaderHandler(PreparedHandler):
         data_loaders.refuse_if_half_read(context)
 
 
-class FabricHandler(PreparedHandler):
-    """An object with a strategy, whose only state is the gradient scaler of mixed precision."""
-
+class GradientStateHandler(PreparedHandler):
     def parts(self, obj: Any) -> Parts:
-        return super().parts(obj) | {":scaler": getattr(obj._strategy.precision, "scaler", None)}
+        # It also lists the loaders that a `break` left, which need not be tracked.
+        return super().parts(obj) | {"._dataloader_references_ref": [None]}
 
 
-class FabricModuleHandler(WrapperHandler):
+class FabricModuleHandler(ModuleHandler):
     older_kinds = ("module",)
-
-    def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
-        _require_setup(obj, from_setup)
-        return self
 
     def wrapped_model(self, node: Node) -> int | None:
         return node_ref(node["parts"].get("._original_module"))
@@ -125,30 +121,28 @@ def _in_fabric(name: str) -> list[str]:
     return [f"lightning.{name}", f"lightning_fabric.{name}"]
 
 
+_PATCHED_STEPS = ("step", "_optimizer_original_step_method", "_optimizer_patched_step_method")
+
 REGISTRATIONS = [
     Registration(
-        PreparedHandler(
-            "accelerator",
-            "step scaler gradient_state _models _optimizers _schedulers _dataloaders _custom_objects",
-        ),
-        class_names=["accelerate.Accelerator"],
+        GradientStateHandler("gradient_state", older_kinds=("object",)),
+        class_names=["accelerate.GradientState"],
     ),
     Registration(
-        PreparedHandler("gradient_state", "sync_gradients"), class_names=["accelerate.GradientState"]
-    ),
-    Registration(
-        AcceleratedOptimizerHandler("accelerated_optimizer", "optimizer scaler gradient_state _is_overflow"),
+        AcceleratedOptimizerHandler("accelerated_optimizer", left_out=("accelerator_state", *_PATCHED_STEPS)),
         class_names=["accelerate.AcceleratedOptimizer"],
     ),
     Registration(
-        PreparedLoaderHandler("accelerated_loader", "base_dataloader iteration end_of_dataloader remainder"),
+        PreparedLoaderHandler("accelerated_loader", left_out=("dl_state_dict", "state", "torch_device_mesh")),
         class_names=["accelerate.DataLoaderAdapter"],
     ),
-    Registration(FabricHandler("fabric", ""), class_names=_in_fabric("Fabric")),
-    Registration(FabricHandler("fabric_optimizer", "_optimizer"), class_names=_in_fabric("_FabricOptimizer")),
+    Registration(
+        PreparedHandler("fabric_optimizer", left_out=("step",), older_kinds=("optimizer",)),
+        class_names=_in_fabric("_FabricOptimizer"),
+    ),
     Registration(FabricModuleHandler("fabric_module"), class_names=_in_fabric("_FabricModule")),
     Registration(
-        PreparedLoaderHandler("fabric_loader", "_dataloader _num_iter_calls"),
+        PreparedLoaderHandler("fabric_loader", older_kinds=("object",)),
         class_names=_in_fabric("_FabricDataLoader"),
     ),
 ]
