@@ -49,6 +49,7 @@ RARER_CASES = {
         "loader": {"num_workers": 1},
         "trainer": {**TWICE, "reload_dataloaders_every_n_epochs": 1},
     },
+    "killed_after_the_last_epoch": {"kill_at": (13, -1), "repeated": (12, 13, -1)},
     "two_loaders": {**BY_HALF_EPOCH, "data": "two", "trainer": TWICE},
     "own_sampler": {**BY_HALF_EPOCH, "data": "sampler", "trainer": TWICE},
     "limit_train_batches": {

@@ -29,10 +29,10 @@ else:
     from lightning.pytorch import Callback
 
 CHECKPOINT_FILE = "last.ckpt"
-NEXT_BATCH_FILE = "next_batch.pt"  # only in the middle of a loader that has no length
-PROGRESS_KEY = "tune_resume"  # in Lightning's checkpoint
+PROGRESS_FILE = "progress.pt"  # what is needed before Lightning has loaded its own file
 # A LightningModule's attributes that belong to the running trainer.
 _TRAINERS_ATTRIBUTES = ("_trainer", "_current_fx_name", "_metric_attributes")
+_TUNER_CALLBACKS = {"LearningRateFinder", "BatchSizeFinder"}
 
 
 class ResumeCallback(Callback):
@@ -69,15 +69,18 @@ class ResumeCallback(Callback):
         self._run = FrameworkRun("lightning.ResumeCallback", folder, seed, caller.filename)
         self._not_saved = as_names(not_saved)
         self._trainer: Any = None  # set while it fits
-        self._has_fitted = False
         self._loaders: list[TrainingLoader] = []
         self._cursors: dict[int, Any] = {}  # of the loaders, as of the last commit
-        self._is_mid_epoch = False  # whether a batch of this epoch has been trained on
         self._has_validated = False  # since the last commit
         self._has_unsaved_epoch = False
         self._is_committing = False
         # For a resume
-        self._saved: dict[str, Any] = {}  # what `on_save_checkpoint` added
+        saved_folder = self._run.saved_folder
+        self._saved = (
+            torch.load(saved_folder / PROGRESS_FILE, "cpu", weights_only=False) if saved_folder else {}
+        )
+        self._is_mid_epoch = self._saved.get("is_mid_epoch", False)  # whether this epoch has had a batch
+        self._was_given_checkpoint = False
         self._limits: tuple[int, int] | None = None  # max_epochs and max_steps
         self._paused_val_limit: float | None = None
         self._metrics_of_resumed_epoch: dict[str, Any] | None = None
@@ -91,46 +94,68 @@ class ResumeCallback(Callback):
     # Starting
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit" and trainer.world_size > 1:
+        if stage != "fit":
+            return
+        if trainer.world_size > 1:
             raise CannotResume(
                 f"The trainer runs in {trainer.world_size} processes, and ResumeCallback can resume only "
                 "one. Pass devices=1 and num_nodes=1, or leave the callback out."
             )
-        if stage == "fit" and self._has_fitted:
+        if self._run.is_restored:
             raise CannotResume(
                 "This ResumeCallback has served a fit() already. Make a new one for each call to fit()."
             )
+        # Early, because `trainer.estimated_stepping_batches` makes the loaders. A tuner trains first, though.
+        class_names = {cls.__name__ for callback in trainer.callbacks for cls in type(callback).__mro__}
+        if not class_names & _TUNER_CALLBACKS:
+            self._attach(trainer)
+
+    def _attach(self, trainer: Any) -> None:
+        if self._trainer is None:
+            self._trainer = trainer
+            process = trainer.strategy.process_dataloader
+            trainer.strategy.process_dataloader = lambda loader: self._wrap_loader(process(loader))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         folder = self._run.saved_folder
         if folder and trainer.state.fn == "fit" and str(trainer.ckpt_path) == self.checkpoint:
-            self._saved = checkpoint[PROGRESS_KEY]
+            self._was_given_checkpoint = True
             restore_best_models(trainer, folder, checkpoint["callbacks"])
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.checkpoint and not self._saved:
+        if self._saved and not self._was_given_checkpoint:
             raise CannotResume(
                 f"fit() was given ckpt_path={trainer.ckpt_path!r}, so it would not resume from "
                 f"{self.checkpoint}. Pass ckpt_path=resume.checkpoint, or use a new folder."
             )
-        self._trainer, self._has_fitted = trainer, True
+        self._attach(trainer)
         # An epoch is saved when the next one starts, which must be before any other callback acts on that.
         trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback is not self)]
-        process_dataloader = trainer.strategy.process_dataloader
-        trainer.strategy.process_dataloader = lambda loader: self._wrap_loader(process_dataloader(loader))
         if self._saved:
-            self._is_mid_epoch = self._saved["is_mid_epoch"]
-            if self._saved["was_told_to_stop"] and not self._saved["stopped_early"]:
-                logger.warning(
-                    "The run had ended because trainer.should_stop was set, and not by EarlyStopping. "
-                    "It continues with the next epoch."
-                )
-            if trainer.reload_dataloaders_every_n_epochs:
-                logger.warning(
-                    "With reload_dataloaders_every_n_epochs, the training loaders are not saved. The resume "
-                    "is exact only if train_dataloader() returns the same data as before, and the dataset "
-                    "and sampler have no generator or other state of their own."
-                )
+            self._raise_reached_limits()
+            self._warn_of_inexact_resume()
+
+    def _raise_reached_limits(self) -> None:
+        """Until `on_train_start`. Lightning would skip that hook and `on_train_end` for a finished run."""
+        trainer = self._trainer
+        self._limits = trainer.max_epochs, trainer.max_steps
+        if trainer.max_epochs == self._saved["epoch"]:
+            trainer.fit_loop.max_epochs += 1
+        if trainer.max_steps == self._saved["global_step"]:
+            trainer.fit_loop.epoch_loop.max_steps += 1
+
+    def _warn_of_inexact_resume(self) -> None:
+        if self._saved["was_told_to_stop"] and not self._saved["stopped_early"]:
+            logger.warning(
+                "The run had ended because trainer.should_stop was set, and not by EarlyStopping. "
+                "It continues with the next epoch."
+            )
+        if self._trainer.reload_dataloaders_every_n_epochs:
+            logger.warning(
+                "With reload_dataloaders_every_n_epochs, the training loaders are not saved. The resume is "
+                "exact only if train_dataloader() returns the same data as before, and the dataset and "
+                "sampler have no generator or other state of their own."
+            )
 
     def _wrap_loader(self, loader: Any) -> EpochLoader:
         trainer, run = self._trainer, self._run
@@ -146,20 +171,17 @@ class ResumeCallback(Callback):
                 "There are several training loaders, and one has no length, so ResumeCallback cannot tell "
                 "where the epoch ends. Give its dataset a __len__, or combine them in one dataset."
             )
-        if self._saved and not run.is_restored:
-            self._lift_limits()
         wrapped.is_closed = self._has_unsaved_epoch or bool(self._saved and not self._is_mid_epoch)
-        if self._is_mid_epoch and run.saved_folder and not wrapped.has_length():
-            wrapped.batch_in_hand = torch.load(run.saved_folder / NEXT_BATCH_FILE, weights_only=False)
+        if self._saved and self._is_mid_epoch:
+            wrapped.batch_in_hand = self._saved["batch_in_hand"]
         return wrapped
 
-    def _lift_limits(self) -> None:
-        """Until `on_train_start`. Lightning would skip that hook and `on_train_end` for a finished run."""
-        trainer = self._trainer
-        self._limits = self._limits or (trainer.max_epochs, trainer.max_steps)
-        trainer.fit_loop.max_epochs = trainer.fit_loop.epoch_loop.max_steps = -1
-
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._loaders:
+            raise CannotResume(
+                "The training loader was made before ResumeCallback could wrap it. Do not read "
+                "trainer.estimated_stepping_batches in a DataModule's setup(), or together with a tuner."
+            )
         if self._limits is None:
             return
         fit_loop = trainer.fit_loop
@@ -185,10 +207,8 @@ class ResumeCallback(Callback):
             objects["loaders"] = [loader.inner_loader for loader in self._loaders]
             if self._saved and self._saved["splits"] != [each.split_checksum() for each in self._loaders]:
                 raise different_split(self.checkpoint)
-        not_saved = list(self._not_saved)
-        for path, module in model.named_modules(prefix="model"):
-            not_saved += [f"{path}.{name}" for name in _TRAINERS_ATTRIBUTES if name in vars(module)]
-        self._run.restore(objects, not_saved)
+        # Lightning has filled the model by now, so it may have parts that it lacked when the run began.
+        self._run.restore(objects, [*self._not_saved, *_trainers_parts(model)], allow_missing=["model"])
         for number, cursor in self._cursors.items():
             self._loaders[number].set_cursor(cursor)
         if self._saved:
@@ -275,28 +295,41 @@ class ResumeCallback(Callback):
         self._run.commit(self._write_files, metrics)
 
     def _write_files(self, folder: Path) -> None:
+        trainer = self._trainer
         self._is_committing = True
         try:
-            self._trainer.save_checkpoint(folder / CHECKPOINT_FILE, weights_only=False)
+            trainer.save_checkpoint(folder / CHECKPOINT_FILE, weights_only=False)
         finally:
             self._is_committing = False
-        save_best_models(self._trainer, folder)
-        if batch_in_hand := self._loaders[0].batch_in_hand:
-            torch.save(batch_in_hand, folder / NEXT_BATCH_FILE)
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if not self._is_committing:
-            return
-        # Lightning has counted the next epoch as ready before it calls `on_train_epoch_start`.
-        for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
-            counts["ready"] = counts["started"]
-        checkpoint[PROGRESS_KEY] = {
+        save_best_models(trainer, folder)
+        progress = {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
             "is_mid_epoch": self._is_mid_epoch,
+            "batch_in_hand": self._loaders[0].batch_in_hand,
             "splits": [loader.split_checksum() for loader in self._loaders],
             "metrics": dict(trainer.callback_metrics),
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "was_told_to_stop": trainer.should_stop,
-            "stopped_early": any(
-                callback.stopping_reason_message for callback in trainer.early_stopping_callbacks
-            ),
+            "stopped_early": any(each.stopping_reason_message for each in trainer.early_stopping_callbacks),
         }
+        torch.save(progress, folder / PROGRESS_FILE)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._is_committing:
+            # Lightning has counted the next epoch as ready before it calls `on_train_epoch_start`.
+            for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+                counts["ready"] = counts["started"]
+
+
+def _trainers_parts(model: Any) -> list[str]:
+    """The paths of the model's attributes that belong to the trainer, or that the trainer saves."""
+    trainer = model.trainer
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    saved_by_trainer = set(map(id, [*trainer.optimizers, *schedulers]))
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules(prefix="model")
+        for name, value in vars(module).items()
+        if name in _TRAINERS_ATTRIBUTES or id(value) in saved_by_trainer
+    ]

@@ -73,13 +73,15 @@ class FrameworkRun:
         """The newest intact checkpoint, on the local disk. It must only be read."""
         return self._source.saved_folder
 
-    def restore(self, objects: dict[str, Any], not_saved: Iterable[str] = ()) -> None:
+    def restore(
+        self, objects: dict[str, Any], not_saved: Iterable[str], allow_missing: Iterable[str] = ()
+    ) -> None:
         """Name the objects to save. If the run resumes, restore them and the global random generators."""
         source, checkpointer = self._source, self._checkpointer
         if self._tune_trial is None and self._trial.folder:
             ScriptLease().refuse_if_held(self._trial.folder)
             self._lease.enter_context(ScriptLease().hold(self._trial.folder))
-        source.objects = objects
+        source.objects, source.allow_missing = objects, allow_missing
         source.state = LiveState(not_saved)
         source.state.note_setup(source.roots())
         source.state.check(source.roots())

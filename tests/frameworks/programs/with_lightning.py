@@ -97,7 +97,10 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
         if self.hparams.plateau is None:
-            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)]
+            self.optimizer = optimizer
+            steps = min(self.trainer.estimated_stepping_batches, 100)  # this makes the training loader
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps if steps > 0 else 100)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
         return [optimizer], [{"scheduler": scheduler, "monitor": "score", **self.hparams.plateau}]
 
