@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -11,8 +12,6 @@ from tests.frameworks.harness import (
     steps_taken,
 )
 from tests.frameworks.processes import call, run
-from tune_resume.search.journal import read_journal
-from tune_resume.storage.path import StoragePath
 
 MODULE = "tests.frameworks.programs.with_lightning"
 TRAIN = f"{MODULE}:train"
@@ -24,7 +23,6 @@ TWICE = {"val_check_interval": 3}
 CASES = {
     "plateau": {**BY_EPOCH, "plateau": {}},
     "early_stopping": {**BY_EPOCH, "patience": 2, "trainer": {"max_epochs": 9}},
-    "val_check_interval": {**BY_HALF_EPOCH, "plateau": {}, "trainer": TWICE},
     "plateau_by_step": {**BY_HALF_EPOCH, "plateau": {"interval": "step", "frequency": 3}, "trainer": TWICE},
     "persistent_workers": {
         "kill_at": (7, 16),
@@ -32,17 +30,18 @@ CASES = {
         "loader": WORKERS,
         "trainer": TWICE,
     },
-    "max_steps": {**BY_EPOCH, "plateau": {}, "trainer": {"max_epochs": -1, "max_steps": 22}},
-    "half_accumulated": {**BY_HALF_EPOCH, "accumulate": 2, "trainer": TWICE},
-    "stream": {"kill_at": (4, 7, 16), "repeated": (3, 4, 6, 7, 15, 16), "data": "stream", "trainer": TWICE},
+}
+RARER_CASES = {
+    "val_check_interval": {**BY_HALF_EPOCH, "plateau": {}, "trainer": TWICE},
     "killed_at_the_end": {
         "kill_at": (13, -1),
         "repeated": (12, 13, -1),
         "patience": 2,
         "trainer": {"max_epochs": 9},
     },
-}
-RARER_CASES = {
+    "stream": {"kill_at": (4, 7, 16), "repeated": (3, 4, 6, 7, 15, 16), "data": "stream", "trainer": TWICE},
+    "half_accumulated": {**BY_HALF_EPOCH, "accumulate": 2, "trainer": TWICE},
+    "max_steps": {**BY_EPOCH, "plateau": {}, "trainer": {"max_epochs": -1, "max_steps": 22}},
     "workers": {**BY_HALF_EPOCH, "loader": {"num_workers": 2}, "trainer": TWICE},
     "reloaded": {  # in a worker, the dataset's own generator is seeded for each batch
         **BY_HALF_EPOCH,
@@ -137,6 +136,7 @@ def test_an_attribute_that_cannot_be_saved_is_named(tmp_path):
     call(TRAIN, new_config(tmp_path / "b", holds_generator=True, not_saved=["model.numbers"]))
 
 
+@pytest.mark.soak
 def test_several_processes_are_refused(tmp_path):
     outcome = run(TRAIN, new_config(tmp_path / "run", trainer={"devices": 2, "strategy": "ddp_fork"}))
     assert "The trainer runs in 2 processes" in outcome.output
@@ -156,7 +156,7 @@ def test_the_old_recipe_still_resumes_and_is_warned(tmp_path):
 @pytest.mark.soak
 def test_a_program_that_imports_pytorch_lightning(tmp_path):
     program = "tests.frameworks.programs.with_pytorch_lightning:train"
-    assert_script_resumes_exactly(program, tmp_path, **CASES["val_check_interval"])
+    assert_script_resumes_exactly(program, tmp_path, **CASES["plateau_by_step"])
 
 
 def test_the_snippet_in_the_docs(tmp_path):
@@ -170,7 +170,8 @@ def test_a_search_on_ray(tmp_path, cluster):
     checkpoint = assert_search_resumes_exactly(
         f"{MODULE}:trainable", tmp_path, cluster, kill_at=7, repeated=(6, 7), plateau={}, trainer=TWICE
     )
-    journal = read_journal(StoragePath.at(tmp_path / "killed/search"))
-    assert [record["outcome"] for record in journal.records if record["kind"] == "checked"] == ["verified"]
+    last_result = json.loads((Path(checkpoint).parent / "result.json").read_text().splitlines()[-1])
+    assert {"loss", "error", "score", "train_loss_step"} <= last_result.keys()
+    assert "train_loss_epoch" not in last_result
     loaded, by_lightning = call(f"{MODULE}:load_both_ways", checkpoint)
     assert loaded == by_lightning

@@ -9,10 +9,9 @@ from tests.frameworks.harness import (
     assert_search_resumes_exactly,
     new_config,
     steps_taken,
+    verdict_of,
 )
 from tests.frameworks.processes import call, run
-from tune_resume.search.journal import read_journal
-from tune_resume.storage.path import StoragePath
 
 MODULE = "tests.frameworks.programs.with_transformers"
 TRAIN = f"{MODULE}:train"
@@ -31,12 +30,12 @@ WORKERS = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 CASES = {
     "by_epoch": BY_EPOCH,
     "save_steps": {**BY_3_STEPS, "arguments": SAVE_EVERY_3},
-    "save_before_an_epochs_evaluation": {**BY_EPOCH, "arguments": {**SAVE_EVERY_3, "save_steps": 4}},
     "best_model": {"kill_at": (5, 9), "repeated": (4, 5, 8, 9), "arguments": {**BEST, "save_total_limit": 1}},
-    "early_stopping": {"kill_at": (7, -1), "repeated": (6, 7, -1), "patience": 3, "arguments": BEST},
     "lora": {**BY_EPOCH, "lora": True, "arguments": BEST},
 }
 RARER_CASES = {
+    "early_stopping": {"kill_at": (7, -1), "repeated": (6, 7, -1), "patience": 3, "arguments": BEST},
+    "save_before_an_epochs_evaluation": {**BY_EPOCH, "arguments": {**SAVE_EVERY_3, "save_steps": 4}},
     "persistent_workers": {**BY_3_STEPS, "arguments": SAVE_EVERY_3 | WORKERS},
     "stream": {**BY_3_STEPS, "stream": True, "arguments": {**SAVE_EVERY_3, "max_steps": 11}},
     "max_steps": {"kill_at": (4, -1), "repeated": (3, 4, -1), "arguments": {**SAVE_EVERY_3, "max_steps": 10}},
@@ -139,11 +138,8 @@ def test_hyperparameter_search_on_ray(tmp_path, cluster):
         expected = call(f"{MODULE}:losses_without_tune", new_config(tmp_path / str(rate), lr=rate))
         assert values == expected[: len(values)]
     assert [steps_taken(config)[0, step] for step in range(12)] == [3] * 4 + [2] * 2 + [1] * 6
-    journal = read_journal(StoragePath.at(Path(config["records"], "search")))
-    assert [record["outcome"] for record in journal.records if record["kind"] == "checked"] in (
-        ["verified"],
-        ["noisy"],
-    )
+    verdict = verdict_of(Path(config["records"], "search"))
+    assert verdict["outcome"] == "verified", verdict["message"]
 
 
 @pytest.mark.soak

@@ -13,6 +13,7 @@ from tune_resume.data.reader import Reader, set_epoch, worker_options
 from tune_resume.data.seeding import call_seeded
 from tune_resume.errors import CannotResume
 from tune_resume.log import logger
+from tune_resume.state.registry import handler_for_type
 
 CHECKSUM_EVERY = 16  # batches, after the first so many of an epoch
 MAX_CHECKED_VALUES = 256  # of one array or list
@@ -62,6 +63,9 @@ class ReplayedStreamReader(Reader):
             "dataset, or a StatefulDataLoader over a dataset with state_dict and load_state_dict.",
             cursor.position,
         )
+        dataset = getattr(self.loader, "dataset", None)
+        if handler_for_type(type(dataset)).stateless:  # such as a Hugging Face one: its epoch was not saved
+            set_epoch(dataset, cursor.epoch)
         checksum, batch = 0, None
         earlier = self.notes_to_save(cursor)["earlier"]
         with wound_back(self._inputs, earlier) as self._inputs_at_epoch_start:

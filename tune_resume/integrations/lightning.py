@@ -18,6 +18,7 @@ from tune_resume.data.seeding import derive_seed
 from tune_resume.errors import CannotResume
 from tune_resume.integrations.lightning_best import restore_best_models, save_best_models
 from tune_resume.integrations.lightning_loaders import TrainingLoader, ValidationLoader
+from tune_resume.integrations.lightning_metrics import EpochAverages
 from tune_resume.integrations.loader import EpochLoader, different_split
 from tune_resume.integrations.run import FrameworkRun
 from tune_resume.log import logger
@@ -83,7 +84,7 @@ class ResumeCallback(Callback):
         self._was_given_checkpoint = False
         self._limits: tuple[int, int] | None = None  # max_epochs and max_steps
         self._paused_val_limit: float | None = None
-        self._metrics_of_resumed_epoch: dict[str, Any] | None = None
+        self._averages = EpochAverages(self._saved.get("averages", ()), self._run.trial_id is not None)
 
     @property
     def checkpoint(self) -> str | None:
@@ -232,8 +233,9 @@ class ResumeCallback(Callback):
             trainer.limit_val_batches, self._paused_val_limit = self._paused_val_limit, None
             trainer.fit_loop.on_iteration_done()  # or it would skip this epoch's plateau schedulers
             self._restore()
-            self._metrics_of_resumed_epoch = trainer.callback_metrics
+            self._averages.watch_epoch(trainer, was_resumed=True)
         elif self._has_validated and self._is_mid_epoch:
+            self._averages.watch_epoch(trainer)
             self._commit()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, index: int) -> None:
@@ -249,22 +251,7 @@ class ResumeCallback(Callback):
         for loader in self._loaders:
             loader.end_epoch()
         self._has_unsaved_epoch = True
-        self._warn_of_partial_averages()
-
-    def _warn_of_partial_averages(self) -> None:
-        """Lightning has no public way to save the running sums behind `log(on_epoch=True)`."""
-        metrics, self._metrics_of_resumed_epoch = self._metrics_of_resumed_epoch, None
-        if metrics is None:
-            return
-        before = dict(metrics)
-        after = self._trainer.callback_metrics  # reading it puts the epoch's averages in the same dict
-        if averages := [name for name, value in after.items() if value is not before.get(name)]:
-            logger.warning(
-                "The run resumed in the middle of epoch %d, so what training logs with on_epoch=True covers "
-                "only the batches since then, in this one epoch: %s. Monitor a validation metric instead.",
-                self._trainer.current_epoch,
-                ", ".join(averages),
-            )
+        self._averages.end_epoch(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._restore()  # for a run that had finished
@@ -287,9 +274,11 @@ class ResumeCallback(Callback):
 
     def _commit(self) -> None:
         trainer = self._trainer
+        if trainer.fast_dev_run:  # or the real run would resume from it
+            return
         metrics = None
         if self._has_validated or not trainer.enable_validation:
-            metrics = {name: value.tolist() for name, value in trainer.callback_metrics.items()}
+            metrics = {name: value.tolist() for name, value in self._averages.exact_metrics(trainer).items()}
         self._has_validated = self._has_unsaved_epoch = False
         self._cursors.update(enumerate(loader.get_cursor() for loader in self._loaders))
         self._run.commit(self._write_files, metrics)
@@ -308,7 +297,8 @@ class ResumeCallback(Callback):
             "is_mid_epoch": self._is_mid_epoch,
             "batch_in_hand": self._loaders[0].batch_in_hand,
             "splits": [loader.split_checksum() for loader in self._loaders],
-            "metrics": dict(trainer.callback_metrics),
+            "metrics": self._averages.exact_metrics(trainer),
+            "averages": self._averages.names,
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "was_told_to_stop": trainer.should_stop,
             "stopped_early": any(each.stopping_reason_message for each in trainer.early_stopping_callbacks),

@@ -28,6 +28,7 @@ from tune_resume.state.rng import get_rng_state, set_rng_state
 
 # Settings of `TrainingArguments` that must be off.
 _REFUSED_SETTINGS = ("save_only_model", "ignore_data_skip", "auto_find_batch_size", "deepspeed", "fsdp")
+_COLUMN_NAMES = "loader.collate_fn.signature_columns"  # from a set, so each process has another order
 
 
 class ResumeCallback(TrainerCallback):
@@ -61,7 +62,7 @@ class ResumeCallback(TrainerCallback):
         seed: int | None = None,
         not_saved: Iterable[str] = (),
     ) -> None:
-        self._not_saved = as_names(not_saved)
+        self._not_saved = (*as_names(not_saved), _COLUMN_NAMES)
         self._run_arguments = (folder, seed, inspect.stack(context=0)[1].filename)
         self._run: FrameworkRun | None = None
         if folder is not None or current_tune_trial():  # else it is for the trials of a search

@@ -1,5 +1,6 @@
 """A Lightning program whose features the config turns on. A step is one training batch."""
 
+import copy
 import os
 import random
 
@@ -49,10 +50,12 @@ class Data(lightning.LightningDataModule):
 
     def setup(self, stage):
         self.train_rows, self.val_rows = random_split(NoisyRows(), [4 * BATCHES, 8])
+        # A stream is read again at a resume, so validation must not draw from its generator.
+        self.stream_rows = copy.deepcopy(self.train_rows)
 
     def train_dataloader(self):
         if self.kind == "stream":
-            return DataLoader(Stream(self.train_rows), 4)
+            return DataLoader(Stream(self.stream_rows), 4)
         if self.kind == "sampler":
             generator = torch.Generator().manual_seed(1)
             sampler = WeightedRandomSampler(range(1, 4 * BATCHES + 1), 4 * BATCHES, generator=generator)
