@@ -282,6 +282,22 @@ def test_a_replay_is_announced_and_refused_if_the_stream_differs(trial, caplog):
     assert "Reading 3 batches again" in caplog.text
 
 
+def test_a_stream_that_is_left_out_is_told_its_epoch_again(trial):
+    methods = {
+        "set_epoch": lambda self, epoch: vars(self).update(epoch=epoch),
+        "__iter__": lambda self: iter(range(10 * self.epoch, 10 * self.epoch + 3)),
+    }
+    hugging_faces = type(
+        "IterableDataset", (IterableDataset,), {"__module__": "datasets", "epoch": 0, **methods}
+    )
+    setup = setup_with(lambda: DataLoader(hugging_faces(), 1))
+    run = trial(setup)
+    take(run["batches"], 4)
+    resumed = trial(setup)
+    resumed.restore(run.save())
+    assert next(resumed["batches"]).item() == 11
+
+
 def test_a_stream_with_a_new_batch_size_starts_a_new_epoch(trial, caplog):
     def setup(config):
         return {"batches": batches(DataLoader(Stream(), config["size"]))}

@@ -77,6 +77,17 @@ def wound_back(roots: dict[str, Any], earlier: Snapshot) -> Iterator[Snapshot]:
         _apply(roots, {path: now[path] for path in earlier})
 
 
+@contextmanager
+def keeping_generators(roots: dict[str, Any]) -> Iterator[None]:
+    """When the block ends, the generators inside `roots` are as they were when it began."""
+    states = [(generator, _generator_state(generator)) for generator in generators_in(roots)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            _set_generator_state(generator, state)
+
+
 def _apply(roots: dict[str, Any], snapshot: Snapshot) -> None:
     objects = reachable(roots) if snapshot else {}
     for path, value in snapshot.items():

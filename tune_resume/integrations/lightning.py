@@ -71,6 +71,7 @@ class ResumeCallback(Callback):
         self._not_saved = as_names(not_saved)
         self._trainer: Any = None  # set while it fits
         self._loaders: list[TrainingLoader] = []
+        self._validation_loaders: list[EpochLoader] = []  # those that are being read
         self._cursors: dict[int, Any] = {}  # of the loaders, as of the last commit
         self._has_validated = False  # since the last commit
         self._has_unsaved_epoch = False
@@ -161,7 +162,9 @@ class ResumeCallback(Callback):
     def _wrap_loader(self, loader: Any) -> EpochLoader:
         trainer, run = self._trainer, self._run
         if not trainer.training:
-            return ValidationLoader(loader, derive_seed(run.seed, "validation"), trainer)
+            return ValidationLoader(
+                loader, derive_seed(run.seed, "validation"), trainer, self._validation_loaders
+            )
         # With reload_dataloaders_every_n_epochs, new loaders replace those that have been read.
         self._loaders = [earlier for earlier in self._loaders if earlier.first_epoch == trainer.current_epoch]
         seed = derive_seed(run.seed, "training", len(self._loaders))
@@ -242,6 +245,8 @@ class ResumeCallback(Callback):
         self._is_mid_epoch = True
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        while self._validation_loaders:
+            self._validation_loaders.pop().end_epoch()
         if self._trainer and not trainer.sanity_checking:
             self._has_validated = True
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tune_resume.integrations.loader import EpochLoader
+from tune_resume.integrations.loader import EpochLoader, EvaluationLoader
 
 
 class TrainingLoader(EpochLoader):
@@ -44,14 +44,14 @@ class TrainingLoader(EpochLoader):
         pass
 
 
-class ValidationLoader(EpochLoader):
+class ValidationLoader(EvaluationLoader):
     """Its random numbers depend only on the trainer's epoch, and not on whether a sanity check has run."""
 
-    def __init__(self, loader: Any, seed: int, trainer: Any) -> None:
+    def __init__(self, loader: Any, seed: int, trainer: Any, being_read: list[EpochLoader]) -> None:
         super().__init__(loader, seed)
-        self._trainer = trainer
+        self._trainer, self._being_read = trainer, being_read
 
     def __iter__(self) -> Iterator[Any]:
-        self.end_epoch()
+        self._being_read.append(self)  # the callback ends its epoch when the validation ends
         self._cursor.epoch = self._trainer.current_epoch
         return super().__iter__()

@@ -2,12 +2,14 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler
 
 from tune_resume.data.cursor import Cursor
+from tune_resume.data.dataset_state import keeping_generators
 from tune_resume.data.endless import choose_reader, unwrap
 from tune_resume.errors import CannotResume
 
@@ -71,6 +73,26 @@ class EpochLoader:
             elif isinstance(holder, ConcatDataset):
                 holders += holder.datasets
         return checksum
+
+
+class EvaluationLoader(EpochLoader):
+    """It is not saved, so reading it must leave no trace: the generators in its dataset are put back."""
+
+    def __init__(self, loader: Any, seed: int) -> None:
+        super().__init__(loader, seed)
+        self._put_back = ExitStack()
+
+    def __iter__(self) -> Iterator[Any]:
+        inputs = {
+            name: getattr(self.inner_loader, name, None) for name in ("dataset", "collate_fn", "sampler")
+        }
+        self._put_back.enter_context(keeping_generators(inputs))
+        yield from super().__iter__()
+        self.end_epoch()
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        self._put_back.close()
 
 
 def different_split(checkpoint: object) -> CannotResume:

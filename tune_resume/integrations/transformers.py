@@ -18,7 +18,7 @@ from transformers.trainer_callback import ExportableState
 from tune_resume.data.seeding import derive_seed
 from tune_resume.errors import CannotResume
 from tune_resume.integrations import transformers_files as files
-from tune_resume.integrations.loader import EpochLoader, different_split
+from tune_resume.integrations.loader import EpochLoader, EvaluationLoader, different_split
 from tune_resume.integrations.run import FrameworkRun
 from tune_resume.integrations.transformers_weights import WeightsCheck
 from tune_resume.log import logger
@@ -132,8 +132,7 @@ class ResumeCallback(TrainerCallback):
         trainer.add_callback(self)
         trainer.get_train_dataloader = self._get_train_dataloader
         trainer.get_resumed_dataloader = lambda loader, batches: loader  # it skips them itself
-        if args.dataloader_persistent_workers:
-            trainer.get_eval_dataloader = self._get_eval_dataloader
+        trainer.get_eval_dataloader = self._get_eval_dataloader
         self._is_training = True
         try:
             yield
@@ -152,10 +151,9 @@ class ResumeCallback(TrainerCallback):
         return self._loader
 
     def _get_eval_dataloader(self, eval_dataset: Any = None) -> EpochLoader:
-        """Persistent workers would keep their generators from one evaluation to the next."""
         trainer = self._trainer
         loader = type(trainer).get_eval_dataloader(trainer, eval_dataset)
-        return EpochLoader(loader, derive_seed(trainer.args.seed, "evaluation"))
+        return EvaluationLoader(loader, derive_seed(trainer.args.seed, "evaluation"))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._is_training:

@@ -50,12 +50,12 @@ class Data(lightning.LightningDataModule):
 
     def setup(self, stage):
         self.train_rows, self.val_rows = random_split(NoisyRows(), [4 * BATCHES, 8])
-        # A stream is read again at a resume, so validation must not draw from its generator.
-        self.stream_rows = copy.deepcopy(self.train_rows)
+        if self.kind == "sampler":  # so that the validation has a generator of its own
+            self.val_rows = copy.deepcopy(self.val_rows)
 
     def train_dataloader(self):
         if self.kind == "stream":
-            return DataLoader(Stream(self.stream_rows), 4)
+            return DataLoader(Stream(self.train_rows), 4)
         if self.kind == "sampler":
             generator = torch.Generator().manual_seed(1)
             sampler = WeightedRandomSampler(range(1, 4 * BATCHES + 1), 4 * BATCHES, generator=generator)
