@@ -175,7 +175,7 @@ class ResumeCallback(TrainerCallback):
         self._weights_check.restore(trainer.model, saved["weights"], saved_folder)
         self._loader.set_cursor(saved["cursor"])
         self._resumes_between_epochs = saved["cursor"]["position"] == 0
-        self._last_logged_step = state.global_step
+        self._last_logged_step = saved["last_logged_step"]
         for name, callback in self._stateful_callbacks().items():
             for attribute, value in saved["callbacks"].get(name, {}).items():
                 setattr(callback, attribute, value)
@@ -184,11 +184,12 @@ class ResumeCallback(TrainerCallback):
             files.restore_best(saved_folder, best)
             state.best_model_checkpoint = str(best)
         control.should_training_stop = saved["stopped_early"] or state.global_step >= state.max_steps
-        if saved["unlogged_steps"] and not control.should_training_stop:
+        unlogged_steps = state.global_step - self._last_logged_step
+        if unlogged_steps and trainer.args.logging_strategy != "no" and not control.should_training_stop:
             logger.info(
                 "The next `loss` that the Trainer logs leaves out the %d steps before the resume. "
                 "Training is not affected.",
-                saved["unlogged_steps"],
+                unlogged_steps,
             )
 
     def _stateful_callbacks(self) -> dict[str, Any]:
@@ -263,7 +264,7 @@ class ResumeCallback(TrainerCallback):
             callbacks={name: callback.state()["attributes"] for name, callback in stateful.items()},
             stopped_early=control.should_training_stop and any(map(_is_out_of_patience, stateful.values())),
             best=best and Path(best).name,
-            unlogged_steps=0 if args.logging_strategy == "no" else state.global_step - self._last_logged_step,
+            last_logged_step=self._last_logged_step,
         )
         metrics, self._metrics = self._metrics, None
         if metrics is not None and self._is_search:
