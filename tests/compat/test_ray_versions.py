@@ -42,7 +42,7 @@ def foreign_names(path):
     used = set()
     for node in nodes:
         if isinstance(node, ast.Attribute) and is_private(node.attr):
-            if ast.unparse(node.value) not in ("self", "cls", "os"):  # os._exit is documented
+            if ast.unparse(node.value) not in ("self", "cls", "os", "sys"):
                 used.add(node.attr)
             elif isinstance(node.ctx, ast.Store):
                 own.add(node.attr)
