@@ -96,8 +96,9 @@ def test_the_snippet_in_the_docs(tmp_path):
 
 @pytest.mark.parametrize("model", ["ppo", soak("forkserver")])
 def test_a_search_resumes_exactly_on_ray(tmp_path, cluster, model):
+    # The winner's newest checkpoint is from its pause after step 0.
     best = assert_search_resumes_exactly(
-        f"{MODULE}:Train", tmp_path, cluster, kill_at=2, repeated=[2], model=model
+        f"{MODULE}:Train", tmp_path, cluster, kill_at=2, repeated=[1, 2], model=model
     )
     verdict = verdict_of(tmp_path / "killed" / "search")
     assert verdict["outcome"] == "verified", verdict
