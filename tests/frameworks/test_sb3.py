@@ -96,7 +96,7 @@ def test_the_snippet_in_the_docs(tmp_path):
 
 @pytest.mark.parametrize("model", ["ppo", soak("forkserver")])
 def test_a_search_resumes_exactly_on_ray(tmp_path, cluster, model):
-    # The winner's newest checkpoint is from its pause after step 0.
+    # The winner's newest checkpoint is from the first rung, after step 0.
     best = assert_search_resumes_exactly(
         f"{MODULE}:Train", tmp_path, cluster, kill_at=2, repeated=[1, 2], model=model
     )
