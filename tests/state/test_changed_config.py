@@ -1,6 +1,7 @@
 """As under PBT: the checkpoint is another trial's, and the config is new."""
 
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,6 +68,17 @@ def test_where_both_changed_the_user_is_told_by_name(trial):
 
 
 @pytest.mark.slow
+def test_a_new_setting_inside_an_object_that_training_replaced_is_named(trial):
+    def setup(config):
+        return {"state": SimpleNamespace(step=0, rate=config["lr"], rates=np.full(2, config["lr"]))}
+
+    donor, heir = (trial(setup, {"lr": lr}) for lr in (0.5, 0.25))
+    donor.roots["state"] = SimpleNamespace(step=1, rate=0.5, rates=np.full(2, 0.5))
+    rate, rates = heir.restore(donor.save())
+    assert "makes state.rate 0.25 instead of 0.5" in rate and "may start state.rates differently" in rates
+    assert (heir["state"].step, heir["state"].rate) == (1, 0.5)
+
+
 def test_keras_takes_the_new_rate(trial):
     import keras
 

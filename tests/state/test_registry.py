@@ -33,6 +33,11 @@ class FrozenArray:
         raise TypeError("cannot be pickled")
 
 
+class PicklableArray(FrozenArray):
+    def __reduce__(self):
+        return PicklableArray, (np.frombuffer(self.data, np.float32).tolist(),)
+
+
 class FrozenArrays(ArrayLibrary):
     def dtype_name(self, array):
         return array.dtype
@@ -41,7 +46,7 @@ class FrozenArrays(ArrayLibrary):
         return np.frombuffer(array.data, np.uint8)
 
     def snapshot(self, array, buffer):
-        return array
+        return np.frombuffer(array.data, np.float32).copy()
 
 
 class FrozenArrayHandler(Handler):
@@ -105,6 +110,27 @@ def test_a_new_array_library_and_a_new_handler_round_trip(trial, detached):
     assert params["w"].data == trained.data
 
 
+def test_an_array_that_was_pickled_resumes_once_it_has_a_handler(trial):
+    def setup():
+        return {"data": PicklableArray([7]), "params": {"w": PicklableArray([0])}}
+
+    first = trial(setup)
+    first["params"]["w"] = PicklableArray([1])
+    saved = first.save()
+    assert read_manifest(saved).pickled == ["data", "params.w"]
+
+    handler = FrozenArrayHandler("picklable_toy_array")
+    handler.stores_class = True
+    REGISTRY.add(Registration(handler, exact_types=[PicklableArray]))
+    second = trial(setup)
+    assert second.restore(saved) == []
+    assert (second["data"].data, second["params"]["w"].data) == (
+        first["data"].data,
+        first["params"]["w"].data,
+    )
+    assert read_manifest(second.save()).pickled == []
+
+
 def test_a_collision_is_an_error_and_registers_nothing():
     registry, mine = Registry(BUILT_IN), Handler("mine")
     before = registry.for_type(Cursor)
@@ -135,4 +161,4 @@ def test_an_unknown_kind_is_named_before_anything_is_restored(trial):
 def test_the_handlers_load_without_their_libraries():
     code = "import json, sys, tune_resume.state.load; print(json.dumps(list(sys.modules)))"
     modules = json.loads(subprocess.check_output([sys.executable, "-c", code], env=os.environ))
-    assert not {"torch", "keras", "ray"} & set(modules)
+    assert not {"torch", "keras", "ray", "jax", "flax", "xgboost", "lightgbm"} & set(modules)

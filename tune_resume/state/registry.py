@@ -10,11 +10,14 @@ from tune_resume.state.arrays.base import Array, ArrayLibrary, StackableArrayLib
 from tune_resume.state.format.document import Node
 from tune_resume.state.handlers import (
     accelerate_fabric,
+    boosting,
     containers,
     data_loaders,
     datasets,
     fallback,
+    flax,
     getstate,
+    jax,
     keras,
     numerical,
     objects,
@@ -46,6 +49,9 @@ BUILT_IN = [
     *stable_baselines.REGISTRATIONS,
     *vector_envs.REGISTRATIONS,
     *simulators.REGISTRATIONS,
+    *jax.REGISTRATIONS,
+    *flax.REGISTRATIONS,
+    *boosting.REGISTRATIONS,
 ]
 
 

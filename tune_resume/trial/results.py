@@ -10,7 +10,7 @@ USER_KEY_PREFIX = "user_"
 
 
 def with_plain_numbers(result: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy in which tensors are lists, and an array or tensor of one element is a number.
+    """A copy in which tensors and JAX arrays are lists, and any array of one element is a number.
 
     A tensor would make the driver import torch, and would keep the step's graph alive. A list of one
     number would rank last.
@@ -25,7 +25,8 @@ def _plain(value: Any) -> Any:
     if isinstance(shape, tuple) and shape and math.prod(shape) == 1 and hasattr(value, "item"):
         return value.item()
     is_tensor = hasattr(value, "detach")
-    return value.tolist() if is_tensor else value
+    is_jax_array = hasattr(type(value), "addressable_shards")
+    return value.tolist() if is_tensor or is_jax_array else value
 
 
 class ReservedKeys:

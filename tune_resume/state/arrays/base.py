@@ -29,8 +29,9 @@ class ArrayLibrary(ABC):
 
     @abstractmethod
     def snapshot(self, array: Array, buffer: Array | None) -> Array:
-        """A copy that further training cannot change. An immutable array can be returned as it is.
+        """A copy that further training cannot change or free, as JAX's buffer donation does.
 
+        The copy is written through `library_of(copy)`, so it may belong to any registered library.
         `buffer` is an earlier snapshot with the same `buffer_key`, which may be overwritten.
         """
 
@@ -41,7 +42,10 @@ class ArrayLibrary(ABC):
         """Override this if `snapshot` returns before the copy is complete."""
 
     def memory_layout(self, array: Array) -> MemoryLayout | None:
-        """Override this if arrays can be views of each other, so that they stay views after a restore."""
+        """Override this if arrays can be views of each other, so that they stay views after a restore.
+
+        The handler's `create` must then expect `node["view"]` in place of bytes, and call `view_base`.
+        """
         return None
 
     def storage_id(self, array: Array) -> int | None:
@@ -50,7 +54,10 @@ class ArrayLibrary(ABC):
 
 
 class StackableArrayLibrary(ArrayLibrary):
-    """A library whose many small arrays in one long container are stored as a single stacked array."""
+    """A library whose many small arrays in one long container are stored as a single stacked array.
+
+    Only arrays for which the handler's `column_key` starts with `column_form` are stacked.
+    """
 
     column_form: str  # the stored name of such a column
 

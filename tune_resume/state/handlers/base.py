@@ -121,7 +121,7 @@ class BuildContext(RestoreContext, Protocol):
         """Faster than `read`. The bytes arrive before any `fill` is called."""
 
     def view_base(self) -> Array:
-        """The restored array that this one is a view of."""
+        """The restored array that this one is a view of. Only for a node that has "view"."""
 
     def columns(self) -> Columns:
         """Empty unless the node is a long container."""
@@ -130,7 +130,7 @@ class BuildContext(RestoreContext, Protocol):
         """Whether the live array shares memory with another, but the saved one no longer did."""
 
     def changed_device(self) -> bool:
-        """Whether training moved the array to another device."""
+        """Whether training moved the array to another device. `describe` must have set `node["device"]`."""
 
 
 class Handler:
@@ -142,7 +142,7 @@ class Handler:
     """
 
     # Traits. The save and restore code asks these, and never compares `kind` with a name.
-    stores_class = True  # the node records the object's class
+    stores_class = True  # the node records the class, which `prepare` looks up and old checkpoints match by
     built_from_parts = False
     restores_in_place = True  # if False, `load` and `Loop` take it only inside a container
     restore_order = 0  # `prepare` is called on lower numbers first
@@ -222,7 +222,10 @@ class Handler:
         return None
 
     def is_weight(self, node: Node) -> bool:
-        """A weight comes from the checkpoint even if a new config initializes it differently."""
+        """A weight comes from the checkpoint even if a new config initializes it differently.
+
+        This is about one array, such as a model's parameter. `holds_weights` is true of every array.
+        """
         return False
 
     def load_skips(self, label: str) -> bool:

@@ -6,6 +6,7 @@ Their modes, hooks, settings, devices and dtypes stay the caller's, and so do th
 from typing import Any
 
 from tune_resume.state import values
+from tune_resume.state.format import kinds
 from tune_resume.state.format.document import ROOTS, Node, StateFiles, join, node_ref
 from tune_resume.state.handlers.base import Handler
 from tune_resume.state.names import ABSENT
@@ -30,6 +31,10 @@ def _unwrapped(graph: list[Node], number: int) -> int:
     """The model inside wrappers such as `DataParallel` and `torch.compile`, or else the node itself."""
     inner = handler_for_node(graph[number]).wrapped_model(graph[number])
     return number if inner is None else _unwrapped(graph, inner)
+
+
+def _is_new_pickle(node: Node) -> bool:
+    return "origin" not in node and node["kind"] == kinds.PICKLE
 
 
 class LoadPairing(Pairing):
@@ -101,7 +106,8 @@ class LoadPolicy(Policy):
     def select_objects(files: StateFiles, roots: dict[str, Any], setup: Walk, walk: NewWalk) -> Walk:
         for name in roots:
             files.expose_path(name)
-        return walk(stored_handlers(node for node in files.nodes if "origin" in node))
+        # An object that training made may be pickled only because there was none to restore it into.
+        return walk(stored_handlers(node for node in files.nodes if not _is_new_pickle(node)))
 
     def pairing_key(self, number: int) -> int:
         return number

@@ -38,6 +38,7 @@ class Pairing(ABC):
             set()
         )  # (stored number, label) of the parts that stay as they are
         self.mismatches: dict[int | None, str] = {}  # paired nodes whose shape or class differs
+        self.now_left_out: set[int | None] = set()  # paired nodes whose live objects stay as they are
         self.problems: list[str] = []
         self.warnings: list[str] = []
         self.used_allow_missing = False
@@ -74,6 +75,9 @@ class Pairing(ABC):
     def _nodes_to_pair(self, stored: int, live: int) -> tuple[int, int]:
         return stored, live
 
+    def _is_now_left_out(self, stored: Node, live: Node) -> bool:
+        return False
+
     @abstractmethod
     def _kinds_match(self, stored: Handler, live: Handler, parent: int) -> bool: ...
 
@@ -109,6 +113,11 @@ class Pairing(ABC):
             return self.pairs.get(stored) == live
 
         stored_node, live_node = self._stored[stored], self._live[live]
+        if self._is_now_left_out(stored_node, live_node):
+            self.pairs[stored] = live
+            self._paired_live.add(live)
+            self.now_left_out.add(stored)
+            return True
         handler = handler_for_node(stored_node)
         live_handler = handler_for_node(live_node)
         has_older_kind = handler.kind in live_handler.older_kinds

@@ -12,6 +12,7 @@ from tune_resume.state.handlers.base import Handler
 from tune_resume.state.names import ABSENT, class_name
 from tune_resume.state.paths import is_under
 from tune_resume.state.registry import handler_for_node
+from tune_resume.state.restore.immutable import ReplacedObjects
 from tune_resume.state.restore.pairing import Pairing, UnpairedPart
 from tune_resume.state.restore.policy import (
     EncodedParts,
@@ -37,6 +38,12 @@ _NAME_OF_HANDLE = re.compile(
 
 class ResumePairing(Pairing):
     """Pairs what `setup` built before the save with what it builds now. The two should be alike."""
+
+    def _is_now_left_out(self, stored: Node, live: Node) -> bool:
+        """An earlier release saved, say, a jitted function, and this one keeps the one that `setup` made."""
+        handler = handler_for_node(stored)
+        was_saved = handler.is_generic and not handler.stateless
+        return was_saved and handler_for_node(live).stateless and stored["class"] == live.get("class")
 
     def _kinds_match(self, stored: Handler, live: Handler, parent: int) -> bool:
         return stored is live
@@ -69,6 +76,8 @@ class ResumePolicy(Policy):
         super().__init__(files, current, request)
         self.expects_same_setup = not request.config_changed
         self.pairing = ResumePairing(self.saved_setup, current, request)
+        if request.config_changed:
+            ReplacedObjects(self.saved, self.saved_setup, current, self.pairing).apply_new_config()
 
     @staticmethod
     def select_objects(files: StateFiles, roots: dict[str, Any], setup: Walk, walk: NewWalk) -> Walk:
@@ -90,6 +99,8 @@ class ResumePolicy(Policy):
 
     def keeps_live_object(self, number: int) -> bool:
         """An array that the new config initializes differently, and that training never changed."""
+        if self.pairing_key(number) in self.pairing.now_left_out:
+            return True
         if not self.request.config_changed:
             return False
         node = self.saved[number]

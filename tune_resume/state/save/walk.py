@@ -115,7 +115,7 @@ class Walk:
 
     def _choose_handler(self, obj: Any, from_setup: bool) -> Handler:
         handler, overrides = handler_for_type(type(obj)), self._overrides
-        if overrides.by_class and not handler.stateless and not handler.array_library:
+        if overrides.by_class and handler.stores_class and not handler.stateless:
             stored = overrides.by_class.get(names.class_name(type(obj)))
             if stored is not None:
                 with suppress(CannotSave):
