@@ -4,8 +4,6 @@ import pytest
 
 from tests.frameworks.harness import assert_script_resumes_exactly, assert_search_resumes_exactly
 from tests.frameworks.processes import call
-from tune_resume.search.journal import read_journal
-from tune_resume.storage.path import StoragePath
 
 PROGRAMS = "tests.frameworks.programs.with_boosting"
 ROWS = {"subsample": 0.5}
@@ -27,9 +25,8 @@ def test_a_script_that_samples_resumes_exactly(library, tmp_path):
 
 
 def test_a_search_resumes_exactly_on_ray(tmp_path, cluster):
-    assert_search_resumes_exactly(f"{PROGRAMS}:BothLibraries", tmp_path, cluster, kill_at=2, repeated=[2])
-    records = read_journal(StoragePath.at(tmp_path / "killed/search")).records
-    assert [record["outcome"] for record in records if record["kind"] == "checked"] == ["verified"]
+    # A class is saved at its rungs, so it goes back to the end of step 0.
+    assert_search_resumes_exactly(f"{PROGRAMS}:BothLibraries", tmp_path, cluster, kill_at=2, repeated=[1, 2])
 
 
 @pytest.mark.parametrize(

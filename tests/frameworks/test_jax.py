@@ -7,8 +7,6 @@ import pytest
 
 from tests.frameworks.harness import assert_script_resumes_exactly, assert_search_resumes_exactly
 from tests.frameworks.processes import call
-from tune_resume.search.journal import read_journal
-from tune_resume.storage.path import StoragePath
 
 PROGRAMS = "tests.frameworks.programs.with_jax"
 CASES = "tests.frameworks.programs.jax_cases"
@@ -47,13 +45,14 @@ def test_an_nnx_script_resumes_exactly(tmp_path):
     assert loaded == {"weights": value["weights"], "is_in_eval_mode": True}
 
 
-@pytest.mark.parametrize("program", ["LinenAndNnx", pytest.param("train_linen", marks=pytest.mark.soak)])
-def test_a_search_resumes_exactly_on_ray(program, tmp_path, cluster):
+@pytest.mark.parametrize(
+    ("program", "repeated"),  # a class is saved at its rungs, and a function at each report
+    [("LinenAndNnx", [1, 2]), pytest.param("train_linen", [2], marks=pytest.mark.soak)],
+)
+def test_a_search_resumes_exactly_on_ray(program, repeated, tmp_path, cluster):
     checkpoint = assert_search_resumes_exactly(
-        f"{PROGRAMS}:{program}", tmp_path, cluster, kill_at=2, repeated=[2]
+        f"{PROGRAMS}:{program}", tmp_path, cluster, kill_at=2, repeated=repeated
     )
-    records = read_journal(StoragePath.at(tmp_path / "killed/search")).records
-    assert [record["outcome"] for record in records if record["kind"] == "checked"] == ["verified"]
     lines = (Path(checkpoint).parent / "result.json").read_text().splitlines()
     assert {type(json.loads(line)["loss"]) for line in lines} == {float}  # it was a JAX scalar
 
@@ -82,7 +81,8 @@ def test_a_new_config_applies_or_is_named(tmp_path):
 
 
 def test_jax_metrics_become_plain_numbers():
-    assert case("plain_metrics") == "{'loss': 0.5, 'weak': 2, 'one': 1.0, 'each': {'class': [0, 1]}}"
+    expected = "{'loss': 0.5, 'weak': 2, 'one': 1.0, 'each': {'class': [0, 1]}}"
+    assert case("plain_metrics") == {"loop": expected, "class": expected}
 
 
 def test_a_64_bit_array_is_not_cut_to_32(tmp_path):

@@ -25,8 +25,21 @@ def _plain(value: Any) -> Any:
     if isinstance(shape, tuple) and shape and math.prod(shape) == 1 and hasattr(value, "item"):
         return value.item()
     is_tensor = hasattr(value, "detach")
-    is_jax_array = hasattr(type(value), "addressable_shards")
-    return value.tolist() if is_tensor or is_jax_array else value
+    return value.tolist() if is_tensor or _is_jax_array(value) else value
+
+
+def convert_jax_arrays(result: dict[str, Any]) -> None:
+    """In place. Ray would log a JAX scalar as text, and the driver would import JAX to receive it."""
+    for key, value in result.items():
+        if _is_jax_array(value):
+            result[key] = _plain(value)
+        elif type(value) is dict and key != "config":
+            result[key] = dict(value)  # the step's own dict may be part of its state
+            convert_jax_arrays(result[key])
+
+
+def _is_jax_array(value: Any) -> bool:
+    return hasattr(type(value), "addressable_shards")
 
 
 class ReservedKeys:

@@ -177,7 +177,14 @@ def donate_during_background_save():
 
 def plain_metrics():
     loss, each = jnp.asarray(0.5, jnp.bfloat16), {"class": jnp.arange(2)}
-    return repr(with_plain_numbers({"loss": loss, "weak": jnp.asarray(2), "one": jnp.ones(1), "each": each}))
+    metrics = {"loss": loss, "weak": jnp.asarray(2), "one": jnp.ones(1), "each": each}
+
+    class Report(ResumableTrainable):
+        def step(self):
+            return metrics
+
+    result = Report({}).train()
+    return {"loop": repr(with_plain_numbers(metrics)), "class": repr({key: result[key] for key in metrics})}
 
 
 def loop_mistakes(folder):

@@ -13,6 +13,7 @@ from tune_resume.checkpoint.manifest import ASKED
 from tune_resume.errors import SaveFailed
 from tune_resume.state.rng import end_step
 from tune_resume.storage.path import StoragePath
+from tune_resume.trial.results import convert_jax_arrays
 from tune_resume.tune.private import worker
 from tune_resume.tune.private.checkpoints import is_training_result, path_of, training_result
 from tune_resume.tune.worker.child_actors import DEFAULT_TIMEOUT_S
@@ -191,6 +192,7 @@ class ResumableTrainable(tune.Trainable):
         # Before the step, not after: by now Ray has had its chance to ask for a save of its own.
         checkpointer.save_if_due(worker.progress_of(self), self.save_every_s)
         result = checkpointer.add_result_keys(super().train())
+        convert_jax_arrays(result)
         end_step()
         source.check_after_step()
         return result
