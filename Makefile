@@ -6,7 +6,7 @@ LOCAL = $(BIN)/python examples/local_ray.py
 TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
 
-.PHONY: test test-fast test-extra test-frameworks demo lint soak bench compat compat-short install-check docs-check
+.PHONY: test test-fast test-extra test-frameworks demo lint soak soak-frameworks bench compat compat-short install-check docs-check
 
 # One process takes all the tests that start Ray, so only one cluster runs at a time.
 test: .venv/dev
@@ -36,6 +36,9 @@ docs-check: .venv/dev
 
 soak: .venv/dev $(SEAWEED)
 	$(BIN)/pytest -q -m soak -rP
+
+soak-frameworks: .venv-frameworks/ready
+	.venv-frameworks/bin/pytest -q -m soak tests/frameworks
 
 bench: .venv/bench
 	$(LOCAL) $(BIN)/python -m benchmarks.run_all
