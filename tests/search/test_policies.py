@@ -8,7 +8,7 @@ import pytest
 from tests.search.simulated_tune import DriverEnded
 from tests.search.simulator import HyperBandSimulation, Program
 from tune_resume import CannotResume, TrialRestarted
-from tune_resume.search import commands
+from tune_resume.search import commands, tune_events
 from tune_resume.search.hyperband.state import Settings
 from tune_resume.search.journal import JournalContents
 
@@ -136,6 +136,20 @@ def test_a_result_that_passes_two_rungs_keeps_its_score_if_the_journal_is_cut_be
     )
     assert scenario.run().end_at == {**dict.fromkeys(NINE, 1), 0: 3}
     assert scenario.counts["killed driver"] == 1
+
+
+def test_on_an_object_store_the_results_before_a_checkpoint_survive_a_kill_right_after_the_save():
+    scenario = Scenario([0, 1], "SafeHyperBand")
+    scenario.options = replace(scenario.options, storage_can_append=False)
+    scenario.kills_driver = lambda command: any(scenario.storage.checkpoints.values())
+    driver = scenario.new_driver()
+    with pytest.raises(DriverEnded):
+        driver.start()
+        while True:
+            if len(scenario.by_q[0].steps) == 3:  # so that it saves between rungs
+                driver.send(tune_events.Preempted())
+            driver.step()
+    assert scenario.run().check().by_q[0].steps == list(range(1, 10))
 
 
 def killed_when_the_winner_reaches(steps):

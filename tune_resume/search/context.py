@@ -39,6 +39,7 @@ class SearchContext:
         self.changed: dict[str, None] = {}  # an ordered set of trials whose status may need correcting
         self.unwritten: list[JournalEvent] = []
         self.is_preempted = False
+        self.save_follows = False  # the current result's trial saves right after the next commit
         state.on_record = self._on_record
 
     def _on_record(self, event: JournalEvent) -> None:
@@ -70,6 +71,7 @@ class SearchContext:
         return int(result["training_iteration"]), as_number(result.get(self.settings["time_attr"]))
 
     def ensure_save(self, trial_id: str, result: Result, stopping: bool) -> None:
+        self.save_follows = True
         if not self.trials[trial_id].ray_saves_after(result, stopping):
             self.emit(SaveTrial(trial_id))
 

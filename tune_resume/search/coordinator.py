@@ -54,12 +54,12 @@ class Coordinator:
                 self._on_step_ended(event)
             case tune_events.ResultReceived():
                 if decision := self._decide(event):
-                    self._emit(commands.Decide(decision))
+                    self._answer(event.trial_id, event.result, decision)
             case tune_events.SchedulerDecided():
                 for exploiter in event.exploits:
                     self._replays.forget(exploiter)
                 decision = self.policy.on_scheduler_decided(event)
-                self._emit(commands.Decide(self._unless_preempted(decision)))
+                self._answer(event.trial_id, event.result, self._unless_preempted(decision))
             case tune_events.FinalResultReceived():
                 is_new = self._observe(event.trial_id, event.result) is ResultKind.NEW
                 self.policy.on_final_result(event.trial_id, event.result, is_new)
@@ -116,6 +116,11 @@ class Coordinator:
             return Decision.NOOP
         decision = self.policy.decide(trial_id, result, is_new=kind is ResultKind.NEW)
         return self._unless_preempted(decision) if decision else None
+
+    def _answer(self, trial_id: str, result: Result, decision: Decision) -> None:
+        if decision is Decision.PAUSE or self.search.trials[trial_id].ray_saves_after(result, stopping=False):
+            self.search.save_follows = True
+        self._emit(commands.Decide(decision))
 
     def _unless_preempted(self, decision: Decision) -> Decision:
         return Decision.PAUSE if decision is Decision.CONTINUE and self.search.is_preempted else decision
@@ -174,8 +179,10 @@ class Coordinator:
         if self.policy.needs_save and not search.options.storage_can_append:
             search.searcher.needs_save = True  # the logs may lack results that the scheduler has seen
         search.searcher.save_if_needed()
-        # An object store cannot append, so there a log is uploaded only before an event that refers to it.
-        if search.options.storage_can_append or search.unwritten:
+        # An object store cannot append, so there a log is uploaded only before an event that refers to it,
+        # and before a save, since the steps up to a checkpoint are not run again.
+        if search.options.storage_can_append or search.unwritten or search.save_follows:
+            search.save_follows = False
             while self._unpublished:
                 self._emit(commands.PublishLogs(self.state.trials[self._unpublished.pop()].folder))
         if self.policy.needs_save:
