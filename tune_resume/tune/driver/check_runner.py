@@ -88,6 +88,11 @@ class CheckRunner:
                     return CheckEnded(not_verified(reason))
         return CheckEnded(self._verdict)
 
+    def wait_briefly(self) -> None:
+        """Returns at once unless the check is running."""
+        if self._thread:
+            self._thread.join(POLL_S)
+
     def stop(self) -> None:
         self._stopping.set()
         if self._thread:

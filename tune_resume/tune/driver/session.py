@@ -245,6 +245,8 @@ class DriverSession:
     def on_step_end(self) -> None:
         if self._failure:
             raise self._failure
+        if not self.coordinator.search.active_trials:
+            self._check.wait_briefly()  # with no worker to wait for, Ray's loop would take a whole core
         self._tick()
         self._send(tune_events.StepEnded(self._sigterm.grace_expired))
 
