@@ -38,11 +38,10 @@ def test_every_schedule_ends_as_an_undisturbed_search_does(simulation):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("start", range(0, 100_000, 20_000))
+@pytest.mark.parametrize("start", range(0, 100_000, 5000))
 def test_many_more_schedules(start):
-    check(HyperBandSimulation, range(start, start + 16_000))
-    check(WrappedSimulation, range(start + 16_000, start + 20_000))
+    check(HyperBandSimulation, range(start, start + 4000))
+    check(WrappedSimulation, range(start + 4000, start + 5000))
 
 
 # Each is a method, a piece of its source, and what to put in its place.

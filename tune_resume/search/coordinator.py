@@ -29,7 +29,7 @@ class Coordinator:
         self._check, self._replays = ResumeCheck(self.search), ReplayComparer(self.search)
         self._ready: dict[str, None] = {}  # an ordered set of paused trials that should run
         self._started: set[str] = set()  # under this driver
-        self._unpublished: set[str] = set()  # trials whose logs in storage are behind
+        self._unpublished: dict[str, None] = {}  # an ordered set of trials whose logs in storage are behind
         self._failures: dict[str, tune_events.TrialFailed] = {}
         self._restored_again: set[str] = set()  # paths of checkpoints
         self._has_snapshot = False  # whether this driver has stored one
@@ -66,7 +66,7 @@ class Coordinator:
             case tune_events.ResultLogged():
                 if event.final_result:
                     self.search.trials[event.trial_id].last_result = event.final_result
-                self._unpublished.add(event.trial_id)
+                self._unpublished[event.trial_id] = None
                 self._commit()
             case tune_events.CheckpointSaved():
                 self._on_checkpoint_saved(event)
@@ -184,7 +184,8 @@ class Coordinator:
         if search.options.storage_can_append or search.unwritten or search.save_follows:
             search.save_follows = False
             while self._unpublished:
-                self._emit(commands.PublishLogs(self.state.trials[self._unpublished.pop()].folder))
+                trial_id, _ = self._unpublished.popitem()
+                self._emit(commands.PublishLogs(self.state.trials[trial_id].folder))
         if self.policy.needs_save:
             self.policy.save()
         if search.unwritten:
