@@ -86,7 +86,7 @@ def test_under_a_stock_scheduler_a_trial_finds_checkpoints_that_ray_has_forgotte
     ]
 
 
-@pytest.mark.parametrize("how", ["resume_errored", "restart_errored"])
+@pytest.mark.parametrize("how", [pytest.param("resume_errored", marks=pytest.mark.extra), "restart_errored"])
 def test_fail_fast_on_a_passing_error(study, how):
     faults = [{"q": 0, "iteration": 3, "raises": True}]
     done = study(faults=faults, every=1, fail_fast=True, tuner=True, searcher="listed").run()

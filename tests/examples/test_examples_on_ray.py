@@ -177,6 +177,7 @@ def test_a_save_waits_for_the_calls_that_actors_have_sent_each_other(tmp_path):
     trainable.stop()
 
 
+@pytest.mark.extra
 def test_training_exits_quietly_and_playing_needs_no_ray(tmp_path):
     def run(code):
         code = f"import sys; from examples.failures.play_on_cpu import *; {code}"
@@ -191,7 +192,8 @@ def test_training_exits_quietly_and_playing_needs_no_ray(tmp_path):
     assert float(played) == pytest.approx(float(move), abs=1e-6) and imported_ray == "False"
 
 
-@pytest.mark.parametrize("name", [pytest.param("ActorCritic", marks=pytest.mark.extra), "WithOwnFiles"])
+@pytest.mark.extra
+@pytest.mark.parametrize("name", ["ActorCritic", "WithOwnFiles"])
 def test_keras_actor_and_critics_under_bohb(tmp_path, name):
     from examples.failures import actor_and_critics
 

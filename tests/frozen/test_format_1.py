@@ -65,7 +65,8 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
         load(checkpoint, position=np.zeros(4))
 
 
-# test_format_1_tuner.py covers the older versions.
+# test_format_1_tuner.py covers the older versions, and runs in `make test`.
+@pytest.mark.extra
 @pytest.mark.skipif(
     tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61), reason="Ray's own snapshot is from 2.61"
 )

@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.extra
 def test_a_scripts_registration_reaches_workers_reused_workers_and_child_actors(tmp_path):
     script = Path(__file__).parent / "programs/registered_search.py"
     subprocess.run([sys.executable, script, tmp_path], check=True, timeout=240)
