@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,3 +25,13 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if "on_ray" in item.nodeid:
                 item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+@pytest.fixture(autouse=True)
+def _forget_registrations():
+    """What a test gave to `register` would otherwise be sent to the workers of every later test."""
+    yield
+    registered = sys.modules.get("tune_resume.state.handlers.registered")
+    if registered and registered.REGISTERED.functions:
+        registered.REGISTERED.functions.clear()
+        sys.modules["tune_resume.state.registry"].REGISTRY._cached_lookup.cache_clear()

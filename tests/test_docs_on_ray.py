@@ -13,11 +13,16 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 IMPORTED = r"(?m)^(?:import|from) (\w+)"
 
 
+def libraries_of(block):
+    imported = re.findall(IMPORTED, block)
+    return [*imported, "gymnasium"] if "ray.rllib" in block else imported  # Ray has RLlib, but not its needs
+
+
 def code_of(page):
     """Without the blocks that need a library which is not installed. tests/frameworks runs those."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
     if page.name == "frameworks.md":
-        blocks = [block for block in blocks if all(map(find_spec, re.findall(IMPORTED, block)))]
+        blocks = [block for block in blocks if all(map(find_spec, libraries_of(block)))]
     return "\n".join(blocks)
 
 
