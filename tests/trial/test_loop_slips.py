@@ -59,7 +59,7 @@ def test_a_wrapper_or_a_temporary_variable_is_no_rebinding(tmp_path, warned):
 
 
 def train_with_torch(folder, steps, tracked, momentum=0.9, schedule=True, **options):
-    import torch
+    torch = pytest.importorskip("torch")  # the environments of `make compat` have none
 
     loop = Loop(folder, **options)
     model = torch.nn.Linear(2, 1)
@@ -257,7 +257,7 @@ def test_a_misspelt_option_or_name_is_pointed_out(tmp_path, warned):
 
 
 def test_a_tensor_of_one_element_is_reported_as_a_number(tmp_path):
-    import torch
+    torch = pytest.importorskip("torch")  # the environments of `make compat` have none
 
     loop = Loop(tmp_path)
     loop.restore()
