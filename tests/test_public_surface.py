@@ -14,12 +14,12 @@ from tune_resume.cli import main
 
 HALVING = (
     "time_attr='training_iteration', metric=None, mode=None, max_t=81, reduction_factor=3, "
-    "stop_last_trials=True, on_restart='restore', *, verify_resume=True"
+    "stop_last_trials=True, on_restart='restore', *, verify_resume=True, step_timeout_s=None"
 )
 SIGNATURES = {
     "SafeBOHB": HALVING,
     "SafeHyperBand": HALVING,
-    "SafeScheduler": "inner, on_restart='restore', *, verify_resume=True",
+    "SafeScheduler": "inner, on_restart='restore', *, verify_resume=True, step_timeout_s=None",
     "Loop": (
         "folder=None, *, seed=None, config=None, not_saved=(), allow_missing=(), save_every_s=None, **objects"
     ),
@@ -100,6 +100,8 @@ def test_importing_the_package_imports_neither_ray_nor_torch():
         (lambda: tune_resume.SafeHyperBand(mode="minimum"), "mode='minimum'"),
         (lambda: tune_resume.SafeBOHB(on_restart="retry"), "on_restart='retry'"),
         (lambda: tune_resume.SafeBOHB(verify_resume="no"), "verify_resume='no'"),
+        (lambda: tune_resume.SafeBOHB(step_timeout_s=0), "step_timeout_s=0; it must be seconds above 0"),
+        (lambda: tune_resume.SafeBOHB(step_timeout_s="60"), "step_timeout_s='60'"),
         (lambda: tune_resume.SafeScheduler("asha"), "a Tune scheduler"),
         (lambda: tune_resume.SafeScheduler(tune_resume.SafeBOHB()), "alone"),
     ],

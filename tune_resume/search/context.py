@@ -25,6 +25,7 @@ class DriverOptions:
     verify_resume: bool = False
     check_limit_s: float = 180.0  # for each of the check's runs, and for the wait at the search's end
     max_concurrent: int = sys.maxsize  # of trials that have a worker; the check counts as one
+    step_timeout_s: float | None = None
 
 
 class SearchContext:

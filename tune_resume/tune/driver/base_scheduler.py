@@ -1,6 +1,7 @@
 """What the three schedulers share: Ray's scheduler and callback interfaces, in front of a `DriverSession`."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from ray import tune
@@ -25,8 +26,16 @@ class BaseScheduler(TrialScheduler):
     """
 
     _verify_resume = True
+    _step_timeout_s: float | None = None
 
-    def __init__(self, metric: str | None, mode: str | None, on_restart: str, verify_resume: bool) -> None:
+    def __init__(
+        self,
+        metric: str | None,
+        mode: str | None,
+        on_restart: str,
+        verify_resume: bool,
+        step_timeout_s: float | None,
+    ) -> None:
         super().__init__()
         if mode not in (None, "min", "max"):
             raise self._bad_argument("mode", mode, '"min" or "max"')
@@ -34,6 +43,11 @@ class BaseScheduler(TrialScheduler):
             raise self._bad_argument("on_restart", on_restart, '"restore", "quarantine" or "raise"')
         if verify_resume not in (True, False):
             raise self._bad_argument("verify_resume", verify_resume, "True or False")
+        if step_timeout_s is not None:
+            is_number = isinstance(step_timeout_s, Real) and not isinstance(step_timeout_s, bool)
+            if not (is_number and step_timeout_s > 0):
+                raise self._bad_argument("step_timeout_s", step_timeout_s, "seconds above 0, or None")
+            self._step_timeout_s = float(step_timeout_s)
         self._metric, self._mode, self._on_restart = metric, mode, on_restart
         self._verify_resume = bool(verify_resume)
         self._run: _SessionCallback | None = None
@@ -86,6 +100,7 @@ class BaseScheduler(TrialScheduler):
                 verify_resume=self._verify_resume,
                 check_limit_s=limit_from_environment(DriverOptions.check_limit_s),
                 max_concurrent=concurrency_cap(controller.tune_controller.search_alg),
+                step_timeout_s=self._step_timeout_s,
             )
             return self._open_session(controller, options)
 

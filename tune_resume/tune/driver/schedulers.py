@@ -34,6 +34,8 @@ class SafeHyperBand(BaseScheduler):
             catch up, "quarantine" stops it, and "raise" stops the search.
         verify_resume: Whether to check, once for the search, that a resume in a new process gives the same
             numbers. It takes up to four extra steps of the first trial's config, and warns if state is lost.
+        step_timeout_s: A worker that takes longer than this over one step, or over a save or a restore, is
+            killed, and its trial goes on from its checkpoint. With None, it is only named in a warning.
 
     Raises:
         ValueError: An argument is out of range, or the search starts with no metric or no mode.
@@ -65,8 +67,9 @@ class SafeHyperBand(BaseScheduler):
         on_restart: str = "restore",
         *,
         verify_resume: bool = True,
+        step_timeout_s: float | None = None,
     ) -> None:
-        super().__init__(metric, mode, on_restart, verify_resume)
+        super().__init__(metric, mode, on_restart, verify_resume, step_timeout_s)
         if not (isinstance(max_t, Real) and max_t >= 1 and float(max_t).is_integer()):
             raise self._bad_argument("max_t", max_t, "a whole number, 1 or more")
         if not (isinstance(reduction_factor, Real) and 1.1 <= reduction_factor < math.inf):
@@ -116,6 +119,7 @@ class SafeBOHB(SafeHyperBand):
         stop_last_trials: Whether the best trials stop at `max_t`.
         on_restart: "restore", "quarantine" or "raise", as for `SafeHyperBand`.
         verify_resume: Whether to check that a resume gives the same numbers, as for `SafeHyperBand`.
+        step_timeout_s: After how long a frozen worker is replaced, as for `SafeHyperBand`.
 
     Raises:
         ValueError: An argument is out of range, or the search starts with no metric or no mode.
@@ -142,9 +146,10 @@ class SafeScheduler(BaseScheduler):
         inner: The scheduler. For HyperBand and BOHB, use `SafeHyperBand` or `SafeBOHB` alone.
         on_restart: "restore", "quarantine" or "raise", as for `SafeHyperBand`.
         verify_resume: Whether to check that a resume gives the same numbers, as for `SafeHyperBand`.
+        step_timeout_s: After how long a frozen worker is replaced, as for `SafeHyperBand`.
 
     Raises:
-        ValueError: `inner` is not a scheduler that can be wrapped, or `on_restart` is unknown.
+        ValueError: `inner` is not a scheduler that can be wrapped, or another argument is out of range.
         CannotResume: From `tune.run`, when a resume would not continue the search that was started.
         TrialRestarted: From `tune.run`, under `on_restart="raise"`.
         UnsupportedVersion: From `tune.run`, when the installed Ray lacks something that this needs.
@@ -158,14 +163,19 @@ class SafeScheduler(BaseScheduler):
     """
 
     def __init__(
-        self, inner: TrialScheduler, on_restart: str = "restore", *, verify_resume: bool = True
+        self,
+        inner: TrialScheduler,
+        on_restart: str = "restore",
+        *,
+        verify_resume: bool = True,
+        step_timeout_s: float | None = None,
     ) -> None:
         if not isinstance(inner, TrialScheduler):
             raise self._bad_argument("inner", inner, "a Tune scheduler, such as ASHAScheduler()")
         if isinstance(inner, (HyperBandScheduler, BaseScheduler)):
             expected = "another kind; use SafeBOHB or SafeHyperBand alone"
             raise self._bad_argument("inner", type(inner).__name__, expected)
-        super().__init__(None, None, on_restart, verify_resume)
+        super().__init__(None, None, on_restart, verify_resume, step_timeout_s)
         self._inner, self._arguments = inner, arguments_of(inner)
 
     @property
