@@ -25,6 +25,7 @@ from tests.audit.folders import (
 from tune_resume.maintenance import gc
 from tune_resume.search.journal_events import Ended, ReplayDiffered
 from tune_resume.storage.layout import MANIFEST
+from tune_resume.storage.local import LocalDisk
 from tune_resume.storage.path import StoragePath
 
 
@@ -186,7 +187,7 @@ def test_copies_that_the_user_keeps_in_the_folder_stay_and_displace_nothing(fini
 @pytest.fixture
 def as_object_store(monkeypatch):
     """There the manifest is the commit point: it is written last and deleted first."""
-    monkeypatch.setattr(StoragePath, "is_local", False)
+    monkeypatch.setattr(LocalDisk, "renames_folders", False)
     monkeypatch.setattr(gc, "GRACE_S", -1)
 
 

@@ -100,7 +100,7 @@ def test_only_a_remote_checkpoint_that_looks_damaged_is_tried_again(trial):
         return verify(checkpoint)
 
     checkpoint = save(trial, 1)
-    assert resume(trial, load=load).checkpoint == (None if trial.is_local else checkpoint)
+    assert resume(trial, load=load).checkpoint == (checkpoint if trial.backend.may_lag else None)
 
 
 def test_the_checkpoint_that_ray_names_in_another_trial_is_copied_once(trial):
@@ -137,7 +137,7 @@ def test_a_save_that_is_not_committed_is_no_checkpoint(trial):
         writer.write("weights", lambda: [b"1234"])
     with pytest.raises(CheckpointDamaged, match="is missing"):
         read_manifest(target)
-    if trial.is_local:
+    if trial.backend.renames_folders:
         assert trial.names() == []
 
 

@@ -58,7 +58,7 @@ def test_a_transient_error_is_retried_with_growing_pauses(folder, pauses):
 def test_remote_storage_is_retried_for_longer(folder, pauses):
     with pytest.raises(StorageUnavailable, match="No checkpoint was marked as corrupt"):
         folder.with_retries(fail)
-    limit_s = 1 if folder.is_local else 300
+    limit_s = 1 if folder.backend.has_os_paths else 300
     assert limit_s < sum(pauses) <= limit_s + 5
 
 

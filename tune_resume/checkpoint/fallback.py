@@ -142,7 +142,7 @@ def _load_with_recheck(load: Load, checkpoint: StoragePath) -> Manifest | None:
     try:
         return load(checkpoint)
     except CheckpointDamaged:
-        if checkpoint.is_local:
+        if not checkpoint.backend.may_lag:
             raise
     time.sleep(REMOTE_RECHECK_S)
     return load(checkpoint)

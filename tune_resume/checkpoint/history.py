@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from tune_resume.checkpoint.manifest import AUTOMATIC, RAY_METADATA_KEYS, Manifest, read_manifest
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.log import logger
-from tune_resume.storage.layout import DAMAGED_PREFIX, IDENTITY, PACKAGE_DIR, RAY_METADATA
+from tune_resume.storage.layout import DAMAGED_PREFIX, IDENTITY, MANIFEST, PACKAGE_DIR, RAY_METADATA
 from tune_resume.storage.path import ABSENT, TEMPORARY_PREFIX, StoragePath
 from tune_resume.storage.records import (
     ChecksumError,
@@ -151,10 +151,11 @@ def prune_automatic_saves(trial: StoragePath) -> None:
 
 
 def discard(checkpoint: StoragePath) -> None:
-    """Delete a checkpoint. A local one is renamed first, so that a kill midway leaves no damaged one."""
-    if checkpoint.is_local:
+    """Delete a checkpoint. Its commit is undone first, so that a kill midway leaves no damaged one."""
+    if checkpoint.backend.renames_folders:
         renamed = checkpoint.parent / f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
         checkpoint.move_to(renamed)
         renamed.remove()
     else:
+        (checkpoint / MANIFEST).remove()
         checkpoint.remove()

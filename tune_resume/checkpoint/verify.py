@@ -39,7 +39,7 @@ def hash_file(file: StoragePath) -> str:
     def read_and_hash() -> str:
         digest = xxhash.xxh3_128()
         block = memoryview(bytearray(BLOCK))
-        with file.fs.open_input_stream(file.path, compression=None) as stream:
+        with file.backend.open(file.path) as stream:
             while count := stream.readinto(block):
                 digest.update(block[:count])
         return digest.hexdigest()
@@ -100,7 +100,7 @@ def open_verified(
     manifest = read_manifest(checkpoint)
     with ExitStack() as stack:
         local = checkpoint
-        if not checkpoint.is_local or any(entry.pooled for entry in manifest.files.values()):
+        if not checkpoint.backend.has_os_paths or any(entry.pooled for entry in manifest.files.values()):
             temporary = stack.enter_context(tempfile.TemporaryDirectory(prefix="tune_resume-"))
             local = StoragePath.at(temporary)
             for name in manifest.files:

@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from tune_resume.checkpoint.manifest import RAY_METADATA_KEYS, FileEntry, Manifest
 from tune_resume.checkpoint.verify import BLOCK, check_file, hash_file
 from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR, RAY_METADATA
-from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath, sync_folder
+from tune_resume.storage.local import sync_folder
+from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath
 
 # Gives a file's bytes piece by piece, so that they need not be joined in memory. A retry calls it again.
 Chunks = Callable[[], Iterable[bytes | memoryview]]
@@ -38,12 +38,6 @@ def measure(chunks: Chunks) -> FileEntry:
     return FileEntry(size, digest.hexdigest())
 
 
-def _open_for_writing(file: StoragePath) -> Any:
-    if file.is_local:
-        return open(file.path, "wb")  # Python's own file object, which can be synced
-    return file.fs.open_output_stream(file.path, compression=None)
-
-
 class CheckpointWriter:
     """Use as a context manager. Leaving it without `commit` leaves no checkpoint.
 
@@ -54,7 +48,8 @@ class CheckpointWriter:
         self._target = target
         self._pool = pool
         self._files: dict[str, FileEntry] = {}
-        if target.is_local:
+        self._commits_by_rename = target.backend.renames_folders
+        if self._commits_by_rename:
             target.parent.make_folder()
             self.folder = Path(target.parent.path, TEMPORARY_PREFIX + uuid.uuid4().hex)
             self.folder.mkdir()
@@ -86,7 +81,7 @@ class CheckpointWriter:
         if name == RAY_METADATA:  # `commit` writes it
             return
         self._files[name] = FileEntry(path.stat().st_size, hash_file(StoragePath.at(path)))
-        if self._target.is_local:
+        if self._commits_by_rename:
             mode = "rb" if os.name == "posix" else "rb+"  # Windows syncs only a file that is open for writing
             with path.open(mode) as file:
                 os.fsync(file.fileno())
@@ -104,7 +99,7 @@ class CheckpointWriter:
         store has no links. There, input data such as a data set (`is_input`) is stored only in the pool,
         and anything else is written out, so that a model can be loaded from the checkpoint alone.
         """
-        if self._pool is not None and self._target.is_local:
+        if self._pool is not None and self._target.backend.has_os_paths:
             entry = self._link_or_write(self._pool / entry.hash, self._destination(name), chunks, entry)
         elif self._pool is not None and is_input:
             is_missing_or_damaged = check_file(self._pool / entry.hash, entry) is not None
@@ -127,16 +122,15 @@ class CheckpointWriter:
             metadata[key] = getattr(manifest, key)
         self._write(self._destination(RAY_METADATA), lambda: [json.dumps(metadata).encode()])
         self._write(self._destination(MANIFEST), lambda: [manifest.to_bytes()])
-        if self._target.is_local:
+        if self._commits_by_rename:
             for parent, _, _ in os.walk(self.folder):
                 sync_folder(parent)
             with suppress(FileNotFoundError):
                 os.rmdir(self._target.path)  # Windows cannot rename over a folder, even an empty one
-            os.rename(self.folder, self._target.path)
-            sync_folder(self._target.parent.path)
+            StoragePath.at(self.folder).move_to(self._target)
 
     def _destination(self, name: str) -> StoragePath:
-        if not self._target.is_local:
+        if not self._commits_by_rename:
             return self._target / name
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return StoragePath.at(self.folder / name)
@@ -175,8 +169,7 @@ class CheckpointWriter:
     def _write(file: StoragePath, chunks: Chunks) -> FileEntry:
         def write_and_hash() -> FileEntry:
             digest, size = xxhash.xxh3_128(), 0
-            file.parent.make_folder()
-            with _open_for_writing(file) as sink:
+            with file.backend.create(file.path) as sink:
                 for piece in chunks():
                     chunk = memoryview(piece)
                     # Block by block, so that the bytes are still in the CPU's cache when they are written.
@@ -185,11 +178,9 @@ class CheckpointWriter:
                         digest.update(block)
                         sink.write(block)
                     size += len(chunk)
-                if file.is_local:
-                    sink.flush()
-                    os.fsync(sink.fileno())
             return FileEntry(size, digest.hexdigest())
 
-        if file.is_local:
-            return write_and_hash()
+        file.parent.make_folder()
+        if file.backend.has_os_paths:
+            return write_and_hash()  # a full disk fails the save at once
         return file.with_retries(write_and_hash)

@@ -18,8 +18,8 @@ from tune_resume.checkpoint.history import checkpoint_number, discard
 from tune_resume.maintenance.plan import Plan, Step
 from tune_resume.search.hyperband.state import HyperBandState
 from tune_resume.search.state import Action
-from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR, POOL
-from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath
+from tune_resume.storage.layout import PACKAGE_DIR, POOL
+from tune_resume.storage.path import TEMPORARY_PREFIX
 
 GRACE_S = 3600  # an unfinished save that is younger than this may still be in progress
 _HEALTHY = (Condition.INTACT, Condition.UNVERIFIED)
@@ -44,7 +44,7 @@ def plan_gc(report: Report, keep_best: int) -> Plan:
             for checkpoint in trial.checkpoints:
                 if reason := deletions.get((trial, checkpoint.name)):
                     path = join_path(trial.relative_path, checkpoint.name)
-                    delete = partial(_delete_checkpoint, trial.folder / checkpoint.name)
+                    delete = partial(discard, trial.folder / checkpoint.name)
                     plan.steps.append(Step(f"{path}: {reason}", delete, checkpoint.size))
                 else:
                     remaining.append(checkpoint)
@@ -181,9 +181,3 @@ def _unused_files(
             continue
         path = join_path(experiment.relative_path, name)
         yield Step(f"{path}: {reason}", (experiment.folder / name).remove, size)
-
-
-def _delete_checkpoint(folder: StoragePath) -> None:
-    if not folder.is_local:  # with the manifest gone first, a kill leaves an unfinished save and no damage
-        (folder / MANIFEST).remove()
-    discard(folder)

@@ -1,6 +1,5 @@
 """The journal: the events of a search, one checksummed record a line, in numbered segment files."""
 
-import os
 import posixpath
 import time
 from collections.abc import Iterable
@@ -98,20 +97,21 @@ class Journal:
         for start in starts:
             if start > self._start:  # holds nothing but the torn tail
                 self._segment(start).remove()
-        self._segment(self._start).write(_lines(self._open_segment))
+        lines = _lines(self._open_segment)
+        self._segment(self._start).write(lines)
+        self._durable_bytes = len(lines)  # of the open segment, where it is appended to
 
     def _segment(self, start: int) -> StoragePath:
         return self._folder / f"{start:09d}.jsonl"
 
     def append(self, events: Iterable[JournalEvent]) -> None:
-        """The events are durable once this returns."""
+        """The events are durable once this returns. If it raises, it can be called again."""
         now = round(time.time(), 3)
         records = [{"n": n, "at": now, **event.to_record()} for n, event in enumerate(events, self._count)]
-        if self._folder.is_local:
-            with open(self._segment(self._start).path, "ab") as file:
-                file.write(_lines(records))
-                file.flush()
-                os.fsync(file.fileno())
+        if self._folder.backend.can_append:
+            lines = _lines(records)
+            self._segment(self._start).append(self._durable_bytes, lines)
+            self._durable_bytes += len(lines)
         else:
             if len(self._open_segment) >= REMOTE_SEGMENT_RECORDS:
                 self._start, self._open_segment = self._count, []

@@ -121,7 +121,7 @@ def _verify_against_manifest(
     info: CheckpointInfo, folder: StoragePath, contents: Listing, trial: OwningTrial, quick: bool
 ) -> None:
     if MANIFEST not in contents.files:
-        if folder.is_local:
+        if folder.backend.renames_folders:
             raise CheckpointDamaged(f"{info.name}/{MANIFEST} is missing")
         # An object store cannot rename a folder, so there the manifest is written last to commit a save.
         info.condition, info.number = Condition.SAVE_UNFINISHED, None
@@ -131,7 +131,7 @@ def _verify_against_manifest(
     info.is_automatic = manifest.reason == "automatic"
     shared_files = [entry for entry in manifest.files.values() if entry.from_setup]
     info.pool_hashes = frozenset(entry.hash for entry in shared_files)
-    if folder.is_local:  # these are hard links into the pool, so deleting them frees nothing
+    if folder.backend.has_os_paths:  # these are hard links into the pool, so deleting them frees nothing
         info.size -= sum(entry.size for entry in shared_files if not entry.pooled)
     # If the trial's identity file is lost, trust the manifest, as a resume does.
     identity = trial.identity or Identity(trial.trial_id or manifest.trial_id, manifest.experiment_id)

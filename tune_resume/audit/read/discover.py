@@ -16,7 +16,6 @@ from tune_resume.storage.layout import JOURNAL, PACKAGE_DIR
 from tune_resume.storage.path import StoragePath
 
 MAX_DEPTH = 4
-REMOTE_THREADS = 16
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,10 +47,10 @@ class Discovery:
 
 def map_reads(root: StoragePath, read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, but in several threads if `root` is remote, where most of the time is spent waiting."""
-    if root.is_local:
+    if root.backend.parallel_reads == 1:
         yield from map(read, items)
     else:
-        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+        with ThreadPoolExecutor(root.backend.parallel_reads) as pool:
             yield from pool.map(read, items)
 
 

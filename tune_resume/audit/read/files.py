@@ -46,7 +46,7 @@ class Listing:
 
 def list_folder(folder: StoragePath, root: StoragePath) -> Listing:
     """List one level. A link counts as a file only if it leads to a file under `root`."""
-    if not folder.is_local:
+    if not folder.backend.has_os_paths:
         return _list_remote(folder, recursive=False)
     listing = Listing()
     with os.scandir(folder.path) as entries:
@@ -65,7 +65,7 @@ def list_folder(folder: StoragePath, root: StoragePath) -> Listing:
 
 def list_tree(folder: StoragePath, root: StoragePath) -> Listing:
     """List every level, with names relative to `folder`."""
-    if not folder.is_local:
+    if not folder.backend.has_os_paths:
         return _list_remote(folder, recursive=True)
     listing, prefixes = Listing(), [""]
     while prefixes:
@@ -80,7 +80,10 @@ def list_tree(folder: StoragePath, root: StoragePath) -> Listing:
 
 def _list_remote(folder: StoragePath, recursive: bool) -> Listing:
     listing = Listing()
-    for info in folder.fs.get_file_info(arrow.FileSelector(folder.path, recursive=recursive)):
+    entries = folder.backend.entries(folder.path, recursive)
+    if not entries and folder.backend.info(folder.path).type != arrow.FileType.Directory:
+        raise FileNotFoundError(f"{folder} is not a folder")
+    for info in entries:
         name = posixpath.relpath(info.path, folder.path) if recursive else info.base_name
         if info.is_file:
             listing.files[name] = info.size
@@ -104,9 +107,7 @@ def join_path(folder: str, name: str) -> str:
 
 
 def open_bytes(file: StoragePath) -> BinaryIO:
-    if file.is_local:
-        return open(file.path, "rb")
-    return cast(BinaryIO, file.fs.open_input_file(file.path))
+    return cast(BinaryIO, file.backend.open(file.path))
 
 
 def read_file(file: StoragePath, size: int) -> bytes:

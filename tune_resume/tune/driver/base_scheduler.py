@@ -96,7 +96,7 @@ class BaseScheduler(TrialScheduler):
             options = DriverOptions(
                 str(experiment),
                 self._on_restart,
-                storage_can_append=experiment.is_local,
+                storage_can_append=experiment.backend.can_append,
                 verify_resume=self._verify_resume,
                 check_limit_s=limit_from_environment(DriverOptions.check_limit_s),
                 max_concurrent=concurrency_cap(controller.tune_controller.search_alg),

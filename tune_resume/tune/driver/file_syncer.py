@@ -84,7 +84,7 @@ class DriverFileSyncer:
         if version is None or version == self._published.get(name):
             return
         staged, stored = self._staging / name, self._experiment / name
-        if not stored.is_local or "/" not in name:
+        if not stored.backend.can_append or "/" not in name:
             stored.write(staged.read_bytes())
         else:
             stored.with_retries(lambda: _copy_trial_file(staged, stored))

@@ -23,7 +23,7 @@ def path_of(checkpoint: Any) -> StoragePath:
     if not hasattr(checkpoint, "filesystem"):
         return StoragePath.at(checkpoint)
     path = StoragePath(checkpoint.filesystem, checkpoint.path)
-    return StoragePath.at(path.path) if path.is_local else path
+    return StoragePath.at(path.path) if path.backend.has_os_paths else path
 
 
 def is_pending_save(value: object) -> bool:
