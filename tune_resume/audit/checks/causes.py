@@ -13,6 +13,7 @@ from tune_resume.errors import UnsupportedVersion
 
 SEVERITIES = ("error", "warning", "info")
 _OR_USE_TRAINABLE = "or let tune_resume.ResumableTrainable do the saving."
+_NOT_RESUMED = "A resume leaves them out: Ray reads only the newest snapshot, which does not list them."
 _RUN_REPAIR = "Run `python -m tune_resume repair` on the experiment"
 
 
@@ -113,11 +114,27 @@ class Cause(Enum):
         "max_failures lets Ray retry a trial whose worker died.",
         Effect.DISTRUSTS_TRIAL,
     )
+    ERRORED_IN_OTHER_RUN = (
+        "trial-errored", "error", "Trials of another run in this folder ended in an error",
+        f"{_NOT_RESUMED} Fix the cause in error.txt, and train those configurations again.",
+        Effect.DISTRUSTS_TRIAL,
+    )
+    CUT_BY_FAIL_FAST = (
+        "trial-stranded", "error", "fail_fast ended the search before these trials were done",
+        "Ray marked them TERMINATED, so a resume skips them. Fix the trial that failed, and train these "
+        "configurations again. Under tune_resume's schedulers, a resume continues such trials.",
+        Effect.DISTRUSTS_TRIAL,
+    )
     STRANDED = (
         "trial-stranded", "error", "The driver stopped before these trials ended",
         "Their results are not final. Unless the run is still going on another machine, resume it with "
         "Tuner.restore or tune.run(resume=True). Ray's own schedulers forget their rankings on a resume; "
         "tune_resume's do not.",
+    )
+    STRANDED_IN_OTHER_RUN = (
+        "trial-stranded", "error", "Another run in this folder stopped before these trials ended",
+        f"Their results are not final. {_NOT_RESUMED} Train those configurations again, and give each run "
+        "a name of its own.",
     )
     NO_RESULTS = (
         "log-damaged", "error", "A log has no result that can be read",
@@ -214,6 +231,10 @@ class Cause(Enum):
     LOG_BEHIND = (
         "log-behind", "info", "A log ends before the snapshot's last result",
         "If the folder was copied during the run, copy it again.",
+    )
+    LOG_OUT_OF_ORDER = (
+        "log-out-of-order", "info", "A log's rows are not in the order in which they were reported",
+        "They were read in the order of their timestamps. Sort them so before you use other tools on it.",
     )
     SAVE_UNFINISHED = (
         "save-unfinished", "info", "A save or a deletion was interrupted",

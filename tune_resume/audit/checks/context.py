@@ -5,6 +5,7 @@ import math
 from tune_resume.audit.read.experiment import Experiment
 from tune_resume.audit.read.logs import Discontinuity, reported_metrics
 from tune_resume.audit.read.trial import Trial
+from tune_resume.experiment.ray_files import SNAPSHOT_PREFIX
 from tune_resume.search.hyperband.state import HyperBandState
 from tune_resume.search.journal_events import Exploited, Replaced
 
@@ -38,8 +39,24 @@ class Context:
                     if math.isfinite(value):
                         self.metrics_finite_in_some_trial.add(name)
 
+    def is_left_out_of_resume(self, trial: Trial) -> bool:
+        """Ray resumes only the newest snapshot's trials, and a Safe scheduler adds those of its journal."""
+        files = self.experiment.driver_files
+        newest = files.snapshots.get(max(files.of_kind(SNAPSHOT_PREFIX), default=""))  # None if it is damaged
+        return newest is not None and trial.trial_id not in newest.trials and not trial.in_journal
+
+    def was_cut_by_fail_fast(self, trial: Trial) -> bool:
+        """Whether Ray terminated it because another trial failed. One that ends by itself reports `done`."""
+        if trial.status != "TERMINATED" or not trial.in_snapshot:
+            return False
+        if not self.experiment.driver_files.snapshots[self._run_of_trial[trial.trial_id]].failed_fast:
+            return False
+        if trial.in_journal:
+            return trial.in_journal.outcome is None
+        return not (trial.in_snapshot.last_result.get("done") or trial.log.last_result.get("done"))
+
     def was_stopped_early(self, trial: Trial) -> bool:
-        if trial.status != "TERMINATED":
+        if trial.status != "TERMINATED" or self.was_cut_by_fail_fast(trial):
             return False
         if trial.in_journal and trial.in_journal.outcome != "stopped":
             return False

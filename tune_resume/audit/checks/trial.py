@@ -47,6 +47,9 @@ def _check_log(trial: Trial, context: Context) -> Iterator[Problem]:
     if trial.unused_json_log and RESULTS not in trial.unreadable:
         damage = trial.unused_json_log.damage or "is empty"
         yield Problem(Cause.BAD_LINES, RESULTS, f"{RESULTS} {damage}; used {PROGRESS}")
+    if log.was_reordered:
+        message = f"By its timestamps, {log.name} ends at iteration {log.last_iteration}"
+        yield Problem(Cause.LOG_OUT_OF_ORDER, log.name, message)
     is_being_written = log.only_last_line_is_bad and context.is_running
     if log.damage and not is_being_written:
         message = f"{log.name} {log.damage}"
@@ -124,7 +127,7 @@ def _check_newest_checkpoint_exists(trial: Trial, context: Context) -> Iterator[
     was_renamed = any(checkpoint.name.startswith(DAMAGED_PREFIX + name) for checkpoint in trial.checkpoints)
     if context.was_stopped_early(trial):
         cause = Cause.STOPPED_TRIAL_LOST_CHECKPOINT
-    elif trial.identity and trial.status != "TERMINATED":
+    elif trial.identity and trial.status != "TERMINATED" and not context.is_left_out_of_resume(trial):
         cause = Cause.UNFINISHED_TRIAL_LOST_CHECKPOINT
     elif was_renamed:
         cause = Cause.LAST_CHECKPOINT_MARKED_DAMAGED
@@ -178,7 +181,8 @@ def _check_failed(trial: Trial, context: Context) -> Iterator[Problem]:
             reason = record.reason
         else:
             reason = f"{ERRORS} is missing"
-        yield Problem(Cause.ERRORED, ERRORS, f"It failed {_how_far(trial)}: {reason}")
+        cause = Cause.ERRORED_IN_OTHER_RUN if context.is_left_out_of_resume(trial) else Cause.ERRORED
+        yield Problem(cause, ERRORS, f"It failed {_how_far(trial)}: {reason}")
     elif trial.failures:
         continued = trial.continued_after_failing and trial.status != "UNKNOWN"
         was_retried = record or trial.status == "TERMINATED" or continued
@@ -187,14 +191,21 @@ def _check_failed(trial: Trial, context: Context) -> Iterator[Problem]:
 
 
 def _check_unfinished(trial: Trial, context: Context) -> Iterator[Problem]:
-    if trial.status in UNFINISHED and not context.is_running and trial.trial_id not in context.replaced_ids:
-        cause = Cause.INTERRUPTED if trial.in_journal else Cause.STRANDED
-        yield Problem(cause, "", f"Left unfinished {_how_far(trial)}")
+    if context.is_running or trial.trial_id in context.replaced_ids:
+        return
+    if context.was_cut_by_fail_fast(trial):
+        cause = Cause.CUT_BY_FAIL_FAST
+    elif trial.status in UNFINISHED:
+        cause = Cause.STRANDED_IN_OTHER_RUN if context.is_left_out_of_resume(trial) else Cause.STRANDED
+    else:
+        return
+    yield Problem(Cause.INTERRUPTED if trial.in_journal else cause, "", f"Left unfinished {_how_far(trial)}")
 
 
 def _how_far(trial: Trial) -> str:
-    iteration = trial.log.last_iteration
-    return "before its first result" if iteration is None else f"after iteration {iteration}"
+    """The snapshot or the journal may know of results that the log has lost."""
+    iteration = max(trial.iteration_reached, trial.in_journal.ranked_iteration if trial.in_journal else 0)
+    return f"after iteration {iteration}" if iteration or trial.log.last_result else "before its first result"
 
 
 CHECKS = (

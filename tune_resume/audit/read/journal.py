@@ -47,7 +47,8 @@ def replay_journal(experiment_folder: StoragePath) -> ReplayedJournal:
 def _initial_state(stored_settings: dict[str, Any]) -> SearchState:
     if stored_settings.get("scheduler") not in ("SafeBOHB", "SafeHyperBand"):
         return SearchState()
-    settings = Settings(**{setting.name: stored_settings[setting.name] for setting in fields(Settings)})
+    known = {setting.name for setting in fields(Settings)}  # an older journal lacks those with a default
+    settings = Settings(**{name: value for name, value in stored_settings.items() if name in known})
     check_field_types(settings)
     return HyperBandState(settings)
 

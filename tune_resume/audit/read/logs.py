@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 from tune_resume.audit.read.files import MAX_LINE, Malformed, line_batches, parse_json
+from tune_resume.audit.read.row_order import order_by_time
 from tune_resume.experiment.ray_files import RESULTS
 from tune_resume.storage.path import StoragePath
 
@@ -53,6 +54,7 @@ class Log:
     bad_lines: int = 0
     damage: str | None = None  # the first thing wrong, such as "line 3 is not valid JSON"
     only_last_line_is_bad: bool = False
+    was_reordered: bool = False  # its rows were read in the order of their timestamps, not of the file
 
     @property
     def last_iteration(self) -> int | None:
@@ -108,6 +110,18 @@ class Log:
         self.damage = self.damage or f"line {line} {reason}"
         if self.bad_lines >= MAX_BAD_LINES:
             raise Malformed(f"{self.damage}; reading stopped after {MAX_BAD_LINES:,} such lines")
+
+
+@dataclass(slots=True)
+class _Rows(Log):
+    """Keeps each row with its line number, so that the rows can be read in another order."""
+
+    rows: list[tuple[Result, int]] = field(default_factory=list)
+
+    def add(self, result: Result, line: int) -> None:
+        Log.add(self, result, line)
+        if self.last_result is result:  # it was not rejected
+            self.rows.append((result, line))
 
 
 def _is_duplicate(result: Result, iteration: int, previous_iteration: int) -> bool:
@@ -171,14 +185,41 @@ def reported_metrics(result: Result) -> dict[str, float]:
 def read_log(file: StoragePath, metric: str | None) -> Log:
     log = Log(file.name, metric)
     try:
-        if log.name == RESULTS:
-            _read_json(file, log)
-        else:
-            _read_csv(file, log)
+        _read_rows(file, log)
+        if _goes_back_in_time(log):
+            return _read_in_order_of_time(file, metric) or log
     except (Malformed, csv.Error) as error:
         log.damage, log.only_last_line_is_bad = str(error), False
     except RecursionError:  # a value can be shallow enough to parse, yet too deep to compare or print
         log.damage, log.only_last_line_is_bad = "holds a value that is nested too deeply", False
+    return log
+
+
+def _read_rows(file: StoragePath, log: Log) -> None:
+    if log.name == RESULTS:
+        _read_json(file, log)
+    else:
+        _read_csv(file, log)
+
+
+def _goes_back_in_time(log: Log) -> bool:
+    """Whether an earlier iteration follows a later one, and has an earlier timestamp too."""
+    indexes = (discontinuity.index for discontinuity in log.discontinuities)
+    return any(log.iterations[i] < log.iterations[i - 1] and log.times[i] < log.times[i - 1] for i in indexes)
+
+
+def _read_in_order_of_time(file: StoragePath, metric: str | None) -> Log | None:
+    read = _Rows(file.name, metric)
+    _read_rows(file, read)
+    order = order_by_time(
+        [to_float(result[ITERATION]) for result, _ in read.rows],
+        [to_float(result.get("timestamp")) for result, _ in read.rows],
+    )
+    if order is None:
+        return None
+    log = Log(file.name, metric, bad_lines=read.bad_lines, damage=read.damage, was_reordered=True)
+    for row in order:
+        log.add(*read.rows[row])
     return log
 
 

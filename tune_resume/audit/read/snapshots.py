@@ -28,6 +28,7 @@ class SnapshotTrial:
 class Snapshot:
     trials: dict[str, SnapshotTrial]  # by trial id
     metric: str | None
+    failed_fast: bool  # under `fail_fast`, an error made Ray terminate every other trial
 
 
 def parse_snapshot(data: bytes) -> Snapshot:
@@ -35,10 +36,13 @@ def parse_snapshot(data: bytes) -> Snapshot:
     try:
         stored_trials = state["trial_data"] if "trial_data" in state else state["checkpoints"]
         trials = {trial.trial_id: trial for trial in map(_parse_trial, stored_trials)}
-        metric = state["runner_data"].get("_metric")
+        run = state["runner_data"]
+        metric = run.get("_metric")
     except (TypeError, KeyError, AttributeError, ValueError):
         raise Malformed("does not hold Ray's list of trials") from None
-    return Snapshot(trials, metric if isinstance(metric, str) else None)
+    # With fail_fast="raise", the driver ends without terminating any.
+    failed_fast = run.get("_fail_fast") is True and run.get("_has_errored") is True
+    return Snapshot(trials, metric if isinstance(metric, str) else None, failed_fast)
 
 
 def _parse_trial(stored: Any) -> SnapshotTrial:
