@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import partial
 from io import SEEK_END, BufferedIOBase
 from typing import Any
+
+import numpy as np
 
 from tune_resume.checkpoint.verify import Verified
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.state.format import kinds
+from tune_resume.state.format.sparse import SparseBytes
 from tune_resume.storage.layout import PACKAGE_DIR
 from tune_resume.storage.records import refuse_newer_format, refuse_unknown
 
@@ -19,6 +23,7 @@ ROOTS = 0  # the node that holds the top-level attributes
 RNG_STATE = 1  # the node that holds the state of the global random generators
 KEY_SUFFIX = ":key"  # ends the label of a dict's key, unless the key is a string
 MAX_PATH_LENGTH = 400  # keeps the total size of the paths along a long chain of objects linear
+_FIELDS = ("format", "arrays", "sparse", "nodes", "setup")
 
 Node = dict[str, Any]  # one saved object; docs/state.md lists the fields
 Column = dict[str, Any]  # one column of a long container
@@ -63,10 +68,11 @@ class StateFiles:
         self._open, self.names = open_file, names
         document = json.loads(self.read(DOCUMENT))
         refuse_newer_format(document["format"], "The checkpoint's state")
-        refuse_unknown("field", document, ["format", "arrays", "nodes", "setup"], "The checkpoint's state")
+        refuse_unknown("field", document, _FIELDS, "The checkpoint's state")
         self.nodes: list[Node] = document["nodes"]
         self.setup: list[Node] = document["setup"]
         self.file_of: dict[str, str] = document["arrays"]
+        self._sparse = {name: SparseBytes(**fields) for name, fields in document.get("sparse", {}).items()}
         self._headers: dict[str, tuple[int, dict[str, Any]]] = {}
 
     @classmethod
@@ -122,12 +128,26 @@ class StateFiles:
         return dict(header[array if array in header else SINGLE_ARRAY_KEY])
 
     def span(self, array: str) -> tuple[int, int]:
-        """Where an array's bytes start in its file, and how many they are."""
+        """Where an array's stored bytes start in its file, and how many they are."""
         start, end = self.entry(array)["data_offsets"]
         return self._header(self.file_of[array])[0] + start, end - start
 
+    def is_sparse(self, array: str) -> bool:
+        return array in self._sparse
+
+    def size(self, array: str) -> int:
+        """How many bytes the array has in memory."""
+        return self._sparse[array].size if array in self._sparse else self.span(array)[1]
+
     def read_into(self, array: str, memory: Any, skip: int = 0) -> None:
         """Fill a flat buffer of bytes, from `skip` bytes into the array."""
+        sparse = self._sparse.get(array)
+        if sparse and skip + len(memory) <= sparse.size:
+            sparse.expand_into(np.asarray(memory), skip, partial(self._read_stored, array))
+        else:
+            self._read_stored(array, memory, skip)
+
+    def _read_stored(self, array: str, memory: Any, skip: int) -> None:
         start, size = self.span(array)
         with self.open(self.file_of[array]) as file:
             file.seek(start + skip)

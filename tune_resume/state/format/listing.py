@@ -120,7 +120,7 @@ def _array_item(files: StateFiles, node: Node, paths: list[str], plain: dict[str
         description += f", a view of {paths[view['of']]}"
         digest.update(_digest(view["offset"], view["strides"]).encode())
     for name in _array_names(files, node):
-        length = files.span(name)[1]
+        length = files.size(name)
         for start in range(0, length, BLOCK):
             piece = block[: min(BLOCK, length - start)]
             files.read_into(name, piece, start)
@@ -143,7 +143,7 @@ def _array_names(files: StateFiles, node: Node) -> list[str]:
 def _arrays(files: StateFiles, node: Node) -> list[Any]:
     arrays: list[Any] = []
     for name in _array_names(files, node):
-        raw = np.empty(files.span(name)[1], np.uint8)
+        raw = np.empty(files.size(name), np.uint8)
         files.read_into(name, raw)
         dtype = files.entry(name)["dtype"]
         if dtype == "BF16":  # the upper half of a float32

@@ -8,6 +8,7 @@ import numpy as np
 
 from tune_resume.state.arrays.base import MAX_STACKED_BYTES, Array, extent
 from tune_resume.state.arrays.numpy_arrays import NUMPY
+from tune_resume.state.arrays.safetensors import fingerprint
 from tune_resume.state.format.document import Node
 from tune_resume.state.handlers.base import BuildContext, Handler, Parts, Registration, SaveContext
 from tune_resume.state.handlers.objects import PICKLE
@@ -53,14 +54,16 @@ class NumpyArrayHandler(Handler):
                 return saved
             if live.ctypes.data != saved.ctypes.data and not context.mode.keeps_live_arrays:
                 return saved
-        elif fits and live.flags.writeable and live.flags.c_contiguous and not context.stopped_being_view():
-            context.read_later(NUMPY.to_bytes(live))
+        elif fits and live.flags.writeable and not context.stopped_being_view():
+            if live.flags.c_contiguous:
+                context.read_later(NUMPY.to_bytes(live))
+            else:
+                context.read(live)
             return live
+        elif fits and not live.flags.writeable and node.get("hashes") == [fingerprint(live, NUMPY).hash]:
+            return live  # already equal, which shows without a copy
         else:
-            saved = np.empty(shape, dtype)
-            context.read(NUMPY.to_bytes(saved))
-            if node.get("strides"):
-                saved = _with_strides(saved, node["strides"])
+            saved = context.read(_zeros(shape, dtype, node.get("strides")))
         if not fits:
             return saved
         if live.flags.writeable:
@@ -69,12 +72,11 @@ class NumpyArrayHandler(Handler):
         return live if np.array_equal(NUMPY.to_bytes(live), NUMPY.to_bytes(saved)) else saved
 
 
-def _with_strides(contiguous: np.ndarray, strides: list[int]) -> np.ndarray:
-    lowest, highest = extent(contiguous.shape, strides)
-    memory = np.zeros(highest - lowest + contiguous.itemsize, np.uint8)
-    array = np.ndarray(contiguous.shape, contiguous.dtype, memory, -lowest, strides)
-    array[...] = contiguous
-    return array
+def _zeros(shape: tuple[int, ...], dtype: np.dtype, strides: list[int] | None) -> np.ndarray:
+    if not strides:
+        return np.zeros(shape, dtype)
+    lowest, highest = extent(shape, strides)
+    return np.ndarray(shape, dtype, np.zeros(highest - lowest + dtype.itemsize, np.uint8), -lowest, strides)
 
 
 class ObjectArrayHandler(Handler):

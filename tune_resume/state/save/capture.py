@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,9 +18,12 @@ from tune_resume.state.arrays.safetensors import safetensors_chunks
 from tune_resume.state.format.document import (
     DOCUMENT,
     SINGLE_ARRAY_KEY,
+    Node,
     actor_folder,
     to_compact_json,
 )
+from tune_resume.state.format.sparse import MIN_BYTES as MIN_SPARSE_BYTES
+from tune_resume.state.format.sparse import SparseBytes
 from tune_resume.state.registry import handler_for_node, library_of
 from tune_resume.state.rng import set_rng_state
 from tune_resume.state.save.baseline import Baseline
@@ -73,11 +77,14 @@ class Capture:
         return f"{text}; largest: {', '.join(largest[:3])}" if largest else text
 
     def write(self, writer: Writer) -> None:
-        jobs, file_of = self._array_jobs(writer)
+        jobs, file_of, sparse = self._array_jobs(writer)
         for name, data in self._actor_files.items():
             jobs.append(_write_job(writer, name, [data.data]))
+        document = {"format": FORMAT, "arrays": file_of, "nodes": self._nodes}
+        if sparse:
+            document["sparse"] = {name: asdict(stored) for name, stored in sparse.items()}
         # The baseline's JSON never changes, so it is spliced in and not encoded at every save.
-        head = to_compact_json({"format": FORMAT, "arrays": file_of, "nodes": self._nodes}).removesuffix(b"}")
+        head = to_compact_json(document).removesuffix(b"}")
         jobs.append(_write_job(writer, DOCUMENT, [head, b',"setup":', self._baseline.json, b"}"]))
         if self._bytes_by_root.total() < SHARD_BYTES:
             for job in jobs:
@@ -86,10 +93,11 @@ class Capture:
             with ThreadPoolExecutor(WRITER_THREADS) as pool:
                 list(pool.map(lambda job: job(), jobs))
 
-    def _array_jobs(self, writer: Writer) -> tuple[list[Job], dict[str, str]]:
-        """Name every array and assign it to a file. Also returns the files' names, by array name."""
+    def _array_jobs(self, writer: Writer) -> tuple[list[Job], dict[str, str], dict[str, SparseBytes]]:
+        """Name every array and assign it to a file. Also returns the files and the sparse forms, by name."""
         jobs: list[Job] = []
         file_of: dict[str, str] = {}
+        sparse: dict[str, SparseBytes] = {}
         shards: list[dict[str, Array]] = [{}]
         shard_bytes = 0
         for number, arrays in self.arrays.items():
@@ -101,7 +109,9 @@ class Capture:
             for index, array in enumerate(arrays):
                 name = _unique_name(node["path"], file_of)
                 node["data"].append(name)
-                if unchanged and array.nbytes >= MIN_SHARED_BYTES:
+                found = _find_sparse(node, array)
+                size = found.stored_size if found else array.nbytes
+                if unchanged and size >= MIN_SHARED_BYTES:
                     file_of[name] = f"setup-{number}-{index}.safetensors"
                     path = f"{PACKAGE_DIR}/{file_of[name]}"
                     chunks = partial(safetensors_chunks, {SINGLE_ARRAY_KEY: array}, library_of)
@@ -112,12 +122,25 @@ class Capture:
                         shards.append({})
                         shard_bytes = 0
                     shards[-1][name] = array
-                    shard_bytes += array.nbytes
+                    shard_bytes += size
+                    if found:
+                        sparse[name] = found
                     file_of[name] = f"arrays-{len(shards) - 1}.safetensors"
         for index, shard in enumerate(shards):
-            chunks = partial(safetensors_chunks, shard, library_of)
+            chunks = partial(safetensors_chunks, shard, library_of, sparse)
             jobs.append(partial(writer.write, f"{PACKAGE_DIR}/arrays-{index}.safetensors", chunks))
-        return jobs, file_of
+        return jobs, file_of, sparse
+
+
+def _find_sparse(node: Node, array: Array) -> SparseBytes | None:
+    if array.nbytes < MIN_SPARSE_BYTES or "shape" not in node:
+        return None
+    # A model's weights stay whole, for other programs that read safetensors.
+    if "in_model" in node or str(getattr(array, "device", "cpu")) != "cpu":
+        return None
+    library = library_of(array)
+    layout = library.memory_layout(array)
+    return SparseBytes.find(library.to_bytes(array)) if layout and layout.contiguous else None
 
 
 def _write_job(writer: Writer, name: str, chunks: list[Any]) -> Job:
