@@ -16,7 +16,7 @@ from tune_resume.cli import main
 from tune_resume.experiment.driver_files import keep
 from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal import Journal
-from tune_resume.search.journal_events import Paused, Saved, Started
+from tune_resume.search.journal_events import Paused, Running, Saved, Started
 from tune_resume.search.state import Action
 from tune_resume.storage.layout import POOL, SEARCHER_STATE
 from tune_resume.storage.path import StoragePath
@@ -137,6 +137,7 @@ class Study:
             for trial in running:
                 since_restore, scores = 0, self.search.entries[trial].scores
                 rungs_reached = len(scores)
+                self.search.record(Running(trial))
                 while len(scores) == rungs_reached:
                     if steps is not None and sum(map(len, self.rows.values())) >= steps:
                         return

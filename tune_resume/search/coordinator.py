@@ -9,7 +9,7 @@ import posixpath
 from tune_resume.errors import TrialRestarted
 from tune_resume.search import commands, tune_events
 from tune_resume.search.commands import Command
-from tune_resume.search.journal_events import Paused, Recovered, Saved
+from tune_resume.search.journal_events import Paused, Recovered, Requeued, Running, Saved
 from tune_resume.search.messages import UNKNOWN_FAILURE
 from tune_resume.search.policy import Policy
 from tune_resume.search.recovery import Recovery, start_new_search
@@ -217,6 +217,10 @@ class Coordinator:
         self.search.changed[trial.trial_id] = None
         if event.status is Status.PAUSED and trial.trial_id in self._started:
             self.state.record(Paused(trial.trial_id, int(event.last_result.get("training_iteration", 0))))
+        elif event.status is Status.RUNNING:
+            self.state.record(Running(trial.trial_id))
+        elif event.status is Status.PENDING and self.state.trials[trial.trial_id].status is Status.RUNNING:
+            self.state.record(Requeued(trial.trial_id))
 
     def _on_trial_retried(self, trial_id: str) -> None:
         failure = self._failures.pop(trial_id, None)

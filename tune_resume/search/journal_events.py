@@ -78,6 +78,16 @@ class Admitted(TrialEvent, kind="admitted"):
 
 
 @dataclass
+class Running(TrialEvent, kind="running"):
+    """The trial has got a worker. Nothing is decided by this; it is for those who watch the search."""
+
+
+@dataclass
+class Requeued(TrialEvent, kind="requeued"):
+    """The trial has lost its worker to a failure, and waits for another."""
+
+
+@dataclass
 class RungReached(TrialEvent, kind="result"):
     rung: int
     score: float | None

@@ -45,8 +45,9 @@ def log_summary(state: SearchState) -> None:
             notes = "; ".join(note.rstrip(".") for note in messages[-3:])
             recovered.append(f"{trial} recovered: {notes}")
     quarantined = sum(record.outcome == "quarantined" for record in state.trials.values())
+    noun = "trial" if len(state.trials) == 1 else "trials"
     counts = (
-        f"{len(state.trials)} trials: {len(recovered)} recovered, {quarantined} quarantined, "
+        f"{len(state.trials)} {noun}: {len(recovered)} recovered, {quarantined} quarantined, "
         f"{len(lost) - quarantined} failed, {len(state.unfinished)} unfinished."
     )
     lines = [*lost, *recovered]

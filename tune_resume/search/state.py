@@ -15,12 +15,15 @@ from tune_resume.search.journal_events import (
     Recovered,
     Replaced,
     ReplayDiffered,
+    Requeued,
     Restarted,
     Resumed,
     Revived,
     RungReached,
+    Running,
     Saved,
 )
+from tune_resume.search.trials import Status
 
 
 class Action(Enum):
@@ -35,6 +38,7 @@ class TrialRecord:
     folder: str
     outcome: Outcome | None = None
     reason: str = ""
+    status: Status | None = None  # the last on record before it ended; None until it first has a worker
     saved: dict[str, int] = field(default_factory=dict)  # checkpoint name -> iteration, oldest first
     saved_iteration: int = 0  # of the last save, even one that left no checkpoint
     save_at: int = 0  # it has ended, but runs on until it has a checkpoint of this iteration
@@ -78,7 +82,7 @@ class SearchState:
                 self.unfinished.discard(event.trial)
             case Revived():
                 record = self.trials[event.trial]
-                record.outcome, record.reason = None, ""
+                record.outcome, record.reason, record.status = None, "", Status.PENDING
                 self.unfinished.add(event.trial)
             case RungReached():
                 self.trials[event.trial].ranked_iteration = event.iteration
@@ -94,11 +98,21 @@ class SearchState:
                 record = self.trials[event.trial]
                 record.recoveries.append(event.message)
                 record.note_interruption(record.saved_iteration)
-            case Paused() | Exploited():
+            case Running():
+                self.trials[event.trial].status = Status.RUNNING
+            case Requeued():
+                self.trials[event.trial].status = Status.PENDING
+            case Paused():
+                self.trials[event.trial].status = Status.PAUSED
+                self.trials[event.trial].note_interruption(event.iteration)
+            case Exploited():
                 self.trials[event.trial].note_interruption(event.iteration)
             case Resumed():
                 for trial in self.unfinished:
-                    self.trials[trial].note_interruption(self.trials[trial].saved_iteration)
+                    record = self.trials[trial]
+                    record.note_interruption(record.saved_iteration)
+                    if record.status is Status.RUNNING:
+                        record.status = Status.PAUSED
             case ReplayDiffered():
                 self.trials[event.trial].differing_replays.append(event.message)
             case Checked():

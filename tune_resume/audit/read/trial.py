@@ -106,6 +106,8 @@ class Trial:
             return self.in_snapshot.status
         if self.log.last_result.get("done") is True and not self.in_journal:
             return "TERMINATED"
+        if self.in_journal and self.in_journal.status:
+            return self.in_journal.status.value
         if self.in_snapshot:
             return self.in_snapshot.status
         if self.in_journal:

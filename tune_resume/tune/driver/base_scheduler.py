@@ -125,9 +125,7 @@ class BaseScheduler(TrialScheduler):
 
     def debug_string(self) -> str:
         if session := self._driver_session:
-            return (
-                f"Using {type(self).__name__}: {len(session.coordinator.state.unfinished)} trials unfinished"
-            )
+            return f"Using {type(self).__name__}: {len(session.coordinator.state.unfinished)} unfinished"
         return f"Using {type(self).__name__}"
 
 
