@@ -229,10 +229,10 @@ class HyperBandSimulation(Simulation):
         super().check()
         state = self.driver.coordinator.state
         for trial in self.driver.trials.values():
-            program, entry = self.programs[trial.number], state.entries[trial.id]
-            if entry.is_finalist and state.trials[trial.id].outcome == "finished" and not program.faults:
+            program = self.programs[trial.number]
+            if state.trials[trial.id].outcome != "failed" and not program.faults:
                 checkpoints = self.storage.checkpoints.get(trial.id, {}).values()
-                assert max(program.steps) in checkpoints, f"finalist {trial.id} lacks its last checkpoint"
+                assert max(program.steps) in checkpoints, f"trial {trial.id} lacks its last checkpoint"
         ranked = [(r["trial"], r["rung"]) for r in self.storage.journal.records if r["kind"] == "result"]
         assert len(ranked) == len(set(ranked)), "a result was ranked twice"
         return self

@@ -2,7 +2,7 @@ import pytest
 
 from tune_resume.search.hyperband.shapes import bracket_specs
 from tune_resume.search.hyperband.state import HyperBandState, Settings
-from tune_resume.search.journal_events import Revived
+from tune_resume.search.journal_events import Revived, Saved
 from tune_resume.search.restarts import MAX_FAILED_RESTARTS, RestartDetector, ResultKind
 from tune_resume.search.state import Action, SearchState
 
@@ -30,6 +30,7 @@ def nine():
 def report(state, **losses):
     for name, loss in losses.items():
         state.report(name, 1, 1, loss)
+        state.record(Saved(name, "checkpoint_000000", 1))
     state.decide_promotions()
     return "".join(state.action(name).value[0] for name in losses)
 

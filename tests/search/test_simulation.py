@@ -72,10 +72,10 @@ PLANTED_BUGS = {
         "sorted(search.trials.values(), key=_trial_number)",
         "search.trials.values()",
     ),
-    "a finalist that was killed in its last save is not run again": (
-        HyperBandPolicy.replay_logs,
-        "self.outcome(trial_id), must_save)",
-        "self.outcome(trial_id))",
+    "a trial that was killed in its last save is not run again": (
+        HyperBandPolicy._end_with_checkpoint,
+        "must_save=True",
+        "must_save=False",
     ),
     "a wrapped scheduler's trials lose their progress": (
         WrappedPolicy.replay_logs,

@@ -53,12 +53,15 @@ class HyperBandPolicy(Policy):
     def on_final_result(self, trial_id: str, result: Result, is_new: bool) -> None:
         is_finalist = self.state.entries[trial_id].is_finalist
         if not is_finalist:  # first, so that it does not take a promotion that it cannot use
-            self.search.end_on_result(trial_id, result, self.outcome(trial_id))
+            self._end_with_checkpoint(trial_id, result)
         if is_new:
             self._record_result(trial_id, result)
         if is_finalist:
-            self.search.end_on_result(trial_id, result, self.outcome(trial_id), must_save=True)
-            self.search.ensure_save(trial_id, result, stopping=True)
+            self._end_with_checkpoint(trial_id, result)
+        self.search.ensure_save(trial_id, result, stopping=True)
+
+    def _end_with_checkpoint(self, trial_id: str, result: Result) -> None:
+        self.search.end_on_result(trial_id, result, self.outcome(trial_id), must_save=True)
 
     def _record_result(self, trial_id: str, result: Result) -> None:
         iteration, time = self.search.position(result)
@@ -176,7 +179,7 @@ class HyperBandPolicy(Policy):
                 self._replay_result(trial_id, result)
         for trial_id, result in last_results:  # after the others, which show why each was the last
             if self._must_have_met_stop_condition(trial_id, result):
-                self.search.end_on_result(trial_id, result, self.outcome(trial_id))
+                self._end_with_checkpoint(trial_id, result)
             self._replay_result(trial_id, result)
         for trial_id in event.logs:
             if self.search.trials[trial_id].status is Status.ERROR:
@@ -189,9 +192,7 @@ class HyperBandPolicy(Policy):
             if entry.dropped and last["training_iteration"] > entry.scores[entry.rung].iteration:
                 raise self._cannot_rebuild(trial_id, "trained on past a rung at which it should have stopped")
             if last.get("done") and not entry.dropped:
-                # Its promotion to the last rung may not be certain yet, if the journal was lost.
-                must_save = entry.is_finalist or len(entry.scores) == len(entry.bracket.rungs)
-                self.search.end_on_result(trial_id, last, self.outcome(trial_id), must_save)
+                self._end_with_checkpoint(trial_id, last)
 
     def _results_so_far(self, trial_id: str, log: TrialLog) -> list[Result]:
         """A power cut can lose rows that the journal has, and a cut journal scores that the log has."""

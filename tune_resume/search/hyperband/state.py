@@ -128,15 +128,14 @@ class HyperBandState(SearchState):
         if trial not in self.unfinished:
             return super().action(trial)
         entry = self.entries[trial]
-        if entry.dropped:
-            return Action.STOP
         if not entry.at_rung:
             return Action.RUN
-        if not entry.is_finalist:
+        if not entry.dropped and not entry.is_finalist:
             return Action.WAIT
-        # A finalist ends with a checkpoint, even if it has to run again to get one.
+        # A trial ends with a checkpoint, even if it has to run again to get one. So does a dropped one,
+        # whose score is the search's best if the others get worse.
         saved = self.trials[trial].saved_iteration >= entry.scores[-1].iteration
-        return Action.STOP if saved and self.settings.stop_last_trials else Action.RUN
+        return Action.STOP if saved and (entry.dropped or self.settings.stop_last_trials) else Action.RUN
 
     def next_step(self, trial: str, iteration: int) -> NextStep:
         """For a running trial that has just reported `iteration`."""
@@ -144,9 +143,9 @@ class HyperBandState(SearchState):
         if action is Action.STOP:
             return NextStep(Action.STOP, save=False)
         if entry.at_rung and iteration >= entry.scores[entry.rung].iteration:
-            if not entry.is_finalist:
+            if not entry.dropped and not entry.is_finalist:
                 return NextStep(Action.WAIT, save=True)
-            if self.settings.stop_last_trials:
+            if entry.dropped or self.settings.stop_last_trials:
                 return NextStep(Action.STOP, save=True)
         # A trial that is promoted at once keeps its worker, but saves as a paused one would.
         return NextStep(Action.RUN, save=any(score.iteration == iteration for score in entry.scores))
