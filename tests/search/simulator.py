@@ -166,6 +166,9 @@ class Simulation:
             assert max(program.steps, default=0) == last, f"trial {trial.id} trained too little or too much"
             if program.restores and not was_disturbed:
                 assert len(program.steps) == last, "a step was redone with no cause"
+            if outcome != "failed" and not program.faults:
+                checkpoints = self.storage.checkpoints.get(trial.id, {}).values()
+                assert last in checkpoints, f"trial {trial.id} lacks its last checkpoint"
             expected.update((trial.number, *what) for what in self.expected_reports(trial, outcome, last))
             expected[trial.number, "error" if outcome == "failed" else "end", None] += 1
         assert heard == expected, f"the searcher lacks {expected - heard} and has too many {heard - expected}"
@@ -227,12 +230,6 @@ class HyperBandSimulation(Simulation):
 
     def check(self):
         super().check()
-        state = self.driver.coordinator.state
-        for trial in self.driver.trials.values():
-            program = self.programs[trial.number]
-            if state.trials[trial.id].outcome != "failed" and not program.faults:
-                checkpoints = self.storage.checkpoints.get(trial.id, {}).values()
-                assert max(program.steps) in checkpoints, f"trial {trial.id} lacks its last checkpoint"
         ranked = [(r["trial"], r["rung"]) for r in self.storage.journal.records if r["kind"] == "result"]
         assert len(ranked) == len(set(ranked)), "a result was ranked twice"
         return self

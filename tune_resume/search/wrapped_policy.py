@@ -54,7 +54,7 @@ class WrappedPolicy(Policy):
         self._decisions.pop(trial_id, None)
         if event.decision is Decision.STOP:
             self._decisions[trial_id] = Decision.STOP
-            search.end_on_result(trial_id, event.result, self.outcome(trial_id))
+            self.on_final_result(trial_id, event.result, is_new=True)
             return event.decision
         search.searcher.report_result(trial_id, event.result["training_iteration"], [event.result])
         if event.decision is not Decision.CONTINUE:
@@ -68,9 +68,16 @@ class WrappedPolicy(Policy):
 
     def on_final_result(self, trial_id: str, result: Result, is_new: bool) -> None:
         """The scheduler and the searcher are told this result when the trial has ended."""
-        self.search.end_on_result(trial_id, result, self.outcome(trial_id))
+        if self._end(trial_id, result):
+            self.search.ensure_save(trial_id, result, stopping=True)
 
     # Endings
+
+    def _end(self, trial_id: str, result: Result) -> bool:
+        """Returns whether the result must get a checkpoint: a plain Trainable may be unable to save."""
+        can_save = "resume_note" in result or bool(self.search.state.trials[trial_id].saved)
+        self.search.end_on_result(trial_id, result, self.outcome(trial_id), must_save=can_save)
+        return can_save
 
     def outcome(self, trial_id: str) -> tuple[Outcome, str]:
         if self._decisions.get(trial_id) is Decision.STOP:
@@ -159,4 +166,4 @@ class WrappedPolicy(Policy):
             (row for row in log.rows if row.get("done")), {"training_iteration": 0, **log.last_result}
         )
         if last.get("done") or self._decisions.get(trial_id) is Decision.STOP:
-            self.search.end_on_result(trial_id, last, self.outcome(trial_id))
+            self._end(trial_id, last)

@@ -18,11 +18,20 @@ def with_plain_numbers(result: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _plain(value) for key, value in result.items()}
 
 
+def make_numbers_plain(result: dict[str, Any]) -> None:
+    """The same in place, for a result that reaches the driver. It then reads back from JSON as it was."""
+    for key, value in result.items():
+        if str(key).partition("/")[0] != "config":
+            result[key] = _plain(value)
+
+
 def _plain(value: Any) -> Any:
     if type(value) is dict:
         return with_plain_numbers(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
     shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and shape and math.prod(shape) == 1 and hasattr(value, "item"):
+    if isinstance(shape, tuple) and math.prod(shape) == 1 and hasattr(value, "item"):
         return value.item()
     is_tensor = hasattr(value, "detach")
     return value.tolist() if is_tensor or _is_jax_array(value) else value
