@@ -48,6 +48,8 @@ class Worker:
     redelivers: bool = False
     note: str = ""
     after_save: Decision | None = None  # set while it saves
+    is_frozen: bool = False
+    is_killed: bool = False
 
 
 @dataclass
@@ -155,8 +157,10 @@ class Driver:
         trial = self.dice.choice(candidates)
         if trial.id not in self.workers:
             self.start_worker(trial)
-        elif self.simulation.worker_dies(trial.number):
+        elif self.workers[trial.id].is_killed or self.simulation.worker_dies(trial.number):
             self.fail(trial, worker_died=True)
+        elif self.workers[trial.id].is_frozen:
+            pass
         elif self.workers[trial.id].after_save:
             self.finish_save(trial)
         else:
@@ -222,9 +226,10 @@ class Driver:
             self.release(trial, Status.PAUSED if decision is Decision.PAUSE else Status.TERMINATED)
 
     def fail(self, trial, worker_died):
-        self.send(events.TrialFailed(trial.id, "a planted fault", worker_died))
+        """With `max_failures=0`."""
+        is_uncounted = self.send(events.TrialFailed(trial.id, "a planted fault", worker_died))
         self.release(trial, Status.ERROR)
-        if worker_died:
+        if is_uncounted:
             self.set_status(trial, Status.PENDING)
             self.send(events.TrialRetried(trial.id))
         else:
@@ -269,7 +274,16 @@ class Driver:
         raise command.error
 
     def Exit(self, command):
+        self.send(events.SearchEnding(is_complete=False))
         raise DriverEnded
+
+    EndLoop = Exit
+
+    def RetryUncounted(self, command):
+        return True
+
+    def KillWorker(self, command):
+        self.workers[command.trial_id].is_killed = True
 
     def AskSearcher(self, command):
         number = self.searcher.made

@@ -3,6 +3,7 @@
 # In an experiment's folder
 TUNER = "tuner.pkl"
 SNAPSHOT_PREFIX = "experiment_state"
+STORAGE_MARKER = ".validate_storage_marker"  # empty; a worker that does not find it refuses to start
 
 # In a trial's folder
 RESULTS = "result.json"

@@ -30,6 +30,18 @@ class StartTrial(Command):
 
 
 @dataclass
+class RetryUncounted(Command):
+    """The answer to `TrialFailed`, if the failure is not to count against `max_failures`."""
+
+
+@dataclass
+class KillWorker(Command):
+    """Leads to `TrialFailed`, in a later turn of Ray's loop."""
+
+    trial_id: str
+
+
+@dataclass
 class SaveTrial(Command):
     """Ray holds back the decision on the current result until the save is done."""
 
@@ -91,6 +103,11 @@ class Abort(Command):
 @dataclass
 class Exit(Command):
     """After SIGTERM."""
+
+
+@dataclass
+class EndLoop(Command):
+    """Make `tune.run` return, and leave the trials as they are."""
 
 
 # To the searcher

@@ -26,6 +26,8 @@ class DriverOptions:
     check_limit_s: float = 180.0  # for each of the check's runs, and for the wait at the search's end
     max_concurrent: int = sys.maxsize  # of trials that have a worker; the check counts as one
     step_timeout_s: float | None = None
+    time_budget_s: float | None = None
+    grace_s: float = 10.0  # for running steps to end and save, after SIGTERM or at the end of the budget
 
 
 class SearchContext:
@@ -39,7 +41,7 @@ class SearchContext:
         self.status_counts: Counter[Status] = Counter()
         self.changed: dict[str, None] = {}  # an ordered set of trials whose status may need correcting
         self.unwritten: list[JournalEvent] = []
-        self.is_preempted = False
+        self.is_preempted = False  # by SIGTERM or the time budget: trials pause, and none is started
         self.save_follows = False  # the current result's trial saves right after the next commit
         state.on_record = self._on_record
 
@@ -53,6 +55,11 @@ class SearchContext:
     def active_trials(self) -> int:
         """How many have a worker, or are getting one."""
         return self.status_counts[Status.RUNNING] + self.status_counts[Status.PENDING]
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the cap on concurrent trials allows one more. Ray's own misses resumed trials."""
+        return self.active_trials < self.options.max_concurrent
 
     def add_trial(self, trial: TrialInfo) -> None:
         self.trials[trial.trial_id] = trial

@@ -9,15 +9,18 @@ import posixpath
 from tune_resume.errors import TrialRestarted
 from tune_resume.search import commands, tune_events
 from tune_resume.search.commands import Command
-from tune_resume.search.journal_events import Paused, Recovered, Requeued, Running, Saved
-from tune_resume.search.messages import UNKNOWN_FAILURE
+from tune_resume.search.failures import Failures
+from tune_resume.search.journal_events import Closed, Paused, Recovered, Requeued, Running, Saved, events_in
+from tune_resume.search.messages import log_grace_expired
 from tune_resume.search.policy import Policy
 from tune_resume.search.recovery import Recovery, start_new_search
 from tune_resume.search.replays import ReplayComparer
 from tune_resume.search.restarts import ResultKind
 from tune_resume.search.resume_check import ResumeCheck
 from tune_resume.search.state import Action
+from tune_resume.search.time_budget import TimeBudget
 from tune_resume.search.trials import Decision, Result, Status, TrialInfo
+from tune_resume.search.watchdog import Watchdog
 
 
 class Coordinator:
@@ -27,10 +30,11 @@ class Coordinator:
         self.policy, self.search, self.state = policy, policy.search, policy.search.state
         self._emit = self.search.emit
         self._check, self._replays = ResumeCheck(self.search), ReplayComparer(self.search)
+        self._failures, self._watchdog = Failures(self.search), Watchdog(self.search)
+        self._budget = TimeBudget(self.search)
         self._ready: dict[str, None] = {}  # an ordered set of paused trials that should run
         self._started: set[str] = set()  # under this driver
         self._unpublished: dict[str, None] = {}  # an ordered set of trials whose logs in storage are behind
-        self._failures: dict[str, tune_events.TrialFailed] = {}
         self._restored_again: set[str] = set()  # paths of checkpoints
         self._has_snapshot = False  # whether this driver has stored one
         self._error: TrialRestarted | None = None
@@ -46,7 +50,7 @@ class Coordinator:
             case tune_events.SuggestionWanted():
                 if not self._check.leaves_room:
                     self._check.poll()  # with no trial left, Ray asks in a loop that has no ticks
-                elif not self._ready and not self.search.is_preempted:
+                elif self.search.has_room and not self._ready and not self.search.is_preempted:
                     self.policy.ask_searcher()
             case tune_events.NoSuggestion():
                 self.policy.on_no_suggestion(event.now)
@@ -77,9 +81,10 @@ class Coordinator:
                 if event.note:
                     self.state.record(Recovered(event.trial_id, event.note))
             case tune_events.TrialFailed():
-                self._failures[event.trial_id] = event
+                if self._failures.add(self._watchdog.explain(event)):
+                    self._emit(commands.RetryUncounted())
             case tune_events.TrialRetried():
-                self._on_trial_retried(event.trial_id)
+                self._failures.on_retried(event.trial_id)
             case tune_events.SnapshotStored():
                 self._on_snapshot()
             case tune_events.Preempted():
@@ -89,6 +94,7 @@ class Coordinator:
             case tune_events.DriverResumed():
                 self._recovery = Recovery(self.policy, event)
                 self._recovery.begin()
+                self._budget.on_resumed(events_in(event.journal.records))
             case tune_events.SearcherLoaded():
                 self._recovery.on_searcher_loaded(event)
             case tune_events.LogsRead():
@@ -98,7 +104,7 @@ class Coordinator:
                 self._check.on_ended(event.verdict)
                 self._commit()
             case tune_events.SearchEnding():
-                self._check.on_search_ending(event.is_complete)
+                self._on_search_ending(event.is_complete)
             case _:
                 raise TypeError(f"The coordinator does not know the event {event!r}.")
         emitted = self.search.commands.copy()
@@ -132,6 +138,7 @@ class Coordinator:
             self._emit(commands.ForgetMissingCheckpoints(trial_id))
         kind = search.restarts.observe(trial_id, *search.position(result), bool(result.get("redelivered")))
         self._check.on_result(result)
+        self._watchdog.on_result(trial_id, result)
         self._replays.observe(trial_id, result, kind)
         if kind is ResultKind.RESTART and search.options.on_restart == "raise":
             self._error = TrialRestarted(
@@ -206,6 +213,7 @@ class Coordinator:
         self.policy.on_trial_added(trial.trial_id)
 
     def _on_checkpoint_saved(self, event: tune_events.CheckpointSaved) -> None:
+        self._watchdog.on_answer(event.trial_id)
         if event.name or self.state.trials[event.trial_id].saved_iteration != event.iteration:
             self.state.record(Saved(event.trial_id, event.name, event.iteration))
         self._commit()  # before `num_to_keep` deletes the checkpoint that this one replaces
@@ -213,6 +221,7 @@ class Coordinator:
     def _on_status_changed(self, event: tune_events.StatusChanged) -> None:
         trial = self.search.trials[event.trial_id]
         self.search.note_status(trial, event.status)
+        self._watchdog.on_status_changed(trial.trial_id, event.status)
         trial.last_result = event.last_result
         self.search.changed[trial.trial_id] = None
         if event.status is Status.PAUSED and trial.trial_id in self._started:
@@ -222,30 +231,32 @@ class Coordinator:
         elif event.status is Status.PENDING and self.state.trials[trial.trial_id].status is Status.RUNNING:
             self.state.record(Requeued(trial.trial_id))
 
-    def _on_trial_retried(self, trial_id: str) -> None:
-        failure = self._failures.pop(trial_id, None)
-        cause = failure.description if failure else UNKNOWN_FAILURE
-        self.state.record(Recovered(trial_id, f"{cause}; it is tried again"))
-        if self.search.trials[trial_id].retries_forever and not (failure and failure.worker_died):
-            self.search.restarts.count_failed_restart(trial_id, cause)
-
     # Ray's loop
 
     def _choose_trial(self) -> None:
-        if self.search.is_preempted or not self._check.leaves_room:
+        if self.search.is_preempted or not (self.search.has_room and self._check.leaves_room):
             return
         if trial_id := self.policy.choose_trial(self._ready):
             del self._ready[trial_id]
             self._emit(commands.StartTrial(trial_id))
 
     def _on_step_ended(self, event: tune_events.StepEnded) -> None:
+        grace_expired = event.grace_expired or self._budget.grace_expired
         if self._error:
             self._emit(commands.Abort(self._error))
-        elif self.search.is_preempted and (
-            event.grace_expired or not self.search.status_counts[Status.RUNNING]
-        ):
+        elif self.search.is_preempted and (grace_expired or not self.search.status_counts[Status.RUNNING]):
+            if running := [t.trial_id for t in self.search.trials.values() if t.status is Status.RUNNING]:
+                log_grace_expired(running, self.search.options.grace_s)
             self._emit(commands.TakeSnapshot())
-            self._emit(commands.Exit())
+            self._emit(commands.EndLoop() if self._budget.has_run_out else commands.Exit())
+
+    def _on_search_ending(self, is_complete: bool) -> None:
+        self._check.on_search_ending(is_complete)
+        if self._has_snapshot:  # otherwise the journal is still empty
+            cut_short = Closed("out_of_time" if self._budget.has_run_out else "interrupted")
+            # Not a commit: what Ray's clean-up has done to the trials is not to be stored.
+            self._emit(commands.CheckLease())
+            self._emit(commands.WriteJournal([Closed("finished") if is_complete else cut_short]))
 
     def _on_tick(self, tick: tune_events.Tick) -> None:
         """Bring Ray's statuses in line with the journal. Costs as much as has changed since the last tick."""
@@ -254,6 +265,9 @@ class Coordinator:
             self._emit(commands.FinishSearcher())
             search.searcher.needs_save = True
         if not tick.halted:
+            self._watchdog.on_tick(tick)
+            if self.state.unfinished or not tick.searcher_finished:
+                self._budget.on_tick(tick.now)
             self._check.start_if_due()
         while True:
             if not tick.halted:  # after `fail_fast`, rungs wait for the trials that a resume runs again
@@ -295,8 +309,7 @@ class Coordinator:
         """Ray skips a scheduler's callbacks for some endings, so they are read from the statuses."""
         trial_id, state = trial.trial_id, self.state
         if trial.status is Status.ERROR:
-            failure = self._failures.pop(trial_id, None)
-            state.end(trial_id, "failed", failure.description if failure else UNKNOWN_FAILURE)
+            self._failures.on_given_up(trial_id)
         elif not tick.halted or state.action(trial_id) is Action.STOP:
             state.end(trial_id, *self.policy.outcome(trial_id))
         elif not tick.failed_fast:

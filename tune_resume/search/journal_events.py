@@ -50,6 +50,13 @@ class Resumed(JournalEvent, kind="resumed"):
 
 
 @dataclass
+class Closed(JournalEvent, kind="closed"):
+    """The last event of a driver that was not killed."""
+
+    reason: Literal["finished", "out_of_time", "interrupted"]
+
+
+@dataclass
 class Checked(JournalEvent, kind="checked"):
     """The verdict of the search's resume check."""
 

@@ -36,6 +36,16 @@ def log_event(event: JournalEvent, on_restart: str) -> None:
             logger.warning("Trial %s %s: %s", event.trial, _LOST[event.outcome], event.reason)
 
 
+def log_grace_expired(running: list[str], grace_s: float) -> None:
+    logger.warning(
+        "%d trials, %s among them, did not end their step and save within %g s. A resume runs their steps "
+        "since the last checkpoint again. Set TUNE_RESUME_GRACE_S to wait longer.",
+        len(running),
+        running[0],
+        grace_s,
+    )
+
+
 def log_summary(state: SearchState) -> None:
     lost, recovered = [], []
     for trial, record in state.trials.items():

@@ -24,7 +24,7 @@ from tune_resume.search.journal_events import Replaced, Resumed, Revived, Saved,
 from tune_resume.search.policy import Policy
 from tune_resume.search.restarts import ResultKind, TrialProgress
 from tune_resume.search.saved_state import OpenTrial, SavedSearcher
-from tune_resume.search.state import Action, SearchState
+from tune_resume.search.state import Action
 from tune_resume.search.trials import Status, TrialInfo
 from tune_resume.search.tune_events import DriverResumed, DriverStarted, LogsRead, SearcherLoaded, TrialLog
 
@@ -48,16 +48,7 @@ def start_new_search(search: SearchContext, event: DriverStarted) -> None:
     if event.asked_to_resume:
         logger.info("%s holds no search yet, so one starts. Ray's error above says only that.", experiment)
     if has_journal or journal.torn_tail:
-        search.emit(archive := ArchiveJournal(archive_name("earlier")))
-        earlier = SearchState()
-        earlier.replay(events_in(journal.records))
-        if earlier.unfinished:
-            logger.warning(
-                "%s held an unfinished search, and this is a new one, since it was not asked to resume. "
-                "The earlier journal is now %s.",
-                experiment,
-                archive.name,
-            )
+        search.emit(ArchiveJournal(archive_name("earlier")))  # an unfinished search was moved aside before
     search.emit(RemoveSavedState())
     search.emit(OpenJournal([]))
     search.state.record(Started(search.settings))

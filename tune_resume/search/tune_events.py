@@ -1,5 +1,6 @@
 """What the coordinator is told: things that happened in Ray Tune, and the answers to its commands."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,6 +132,7 @@ class TrialFailed(TuneEvent):
     trial_id: str
     description: str
     worker_died: bool
+    fails_fast: bool = False  # `fail_fast` is set
 
 
 @dataclass
@@ -147,8 +149,9 @@ class Tick(TuneEvent):
 
     now: float  # monotonic seconds
     searcher_finished: bool
-    halted: bool = False  # by `fail_fast`, a time budget or a stopper
+    halted: bool = False  # by `fail_fast` or a stopper
     failed_fast: bool = False
+    in_setup: Collection[str] = ()  # the trials whose worker is starting
 
 
 @dataclass
@@ -187,7 +190,7 @@ class CheckEnded(TuneEvent):
 class SearchEnding(TuneEvent):
     """This driver is about to return or exit."""
 
-    is_complete: bool  # false after Ctrl-C or an error
+    is_complete: bool  # false after Ctrl-C, an error or a pause
 
 
 @dataclass

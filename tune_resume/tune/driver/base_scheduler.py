@@ -11,9 +11,10 @@ from ray.tune.schedulers import TrialScheduler
 
 from tune_resume.search.context import DriverOptions
 from tune_resume.search.restarts import ON_RESTART_MODES
-from tune_resume.tune.driver.check_runner import limit_from_environment
+from tune_resume.tune.driver.check_runner import LIMIT_VARIABLE
+from tune_resume.tune.driver.environment import seconds_from_environment
 from tune_resume.tune.driver.session import DriverSession
-from tune_resume.tune.driver.sigterm import SigtermHandler
+from tune_resume.tune.driver.sigterm import GRACE_VARIABLE, SigtermHandler
 from tune_resume.tune.private.controller import Controller, unwrap
 from tune_resume.tune.private.run_arguments import is_loading_snapshot
 from tune_resume.tune.private.searchers import concurrency_cap
@@ -98,9 +99,10 @@ class BaseScheduler(TrialScheduler):
                 self._on_restart,
                 storage_can_append=experiment.backend.can_append,
                 verify_resume=self._verify_resume,
-                check_limit_s=limit_from_environment(DriverOptions.check_limit_s),
+                check_limit_s=seconds_from_environment(LIMIT_VARIABLE, DriverOptions.check_limit_s),
                 max_concurrent=concurrency_cap(controller.tune_controller.search_alg),
                 step_timeout_s=self._step_timeout_s,
+                grace_s=seconds_from_environment(GRACE_VARIABLE, DriverOptions.grace_s),
             )
             return self._open_session(controller, options)
 

@@ -37,14 +37,6 @@ _INHERITED_PREFIXES = ("AWS_", "TRAIN_", "RAY_TRAIN_", CHDIR_VARIABLE)
 _ADVICE_ON_TIME = f"Set {LIMIT_VARIABLE} for more time, or run check_resume"
 
 
-def limit_from_environment(default_s: float) -> float:
-    text = os.environ.get(LIMIT_VARIABLE, str(default_s))
-    with suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise ValueError(f"{LIMIT_VARIABLE} is {text!r}; it must be a number of seconds above 0.")
-
-
 class _Stopped(Exception):
     pass
 

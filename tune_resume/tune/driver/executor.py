@@ -61,6 +61,8 @@ class Executor:
                 return getattr(TrialScheduler, command.decision.name)
             case commands.StartTrial():
                 return trials[command.trial_id]
+            case commands.RetryUncounted():
+                return True
             case commands.SaveTrial():
                 controller.save(trials[command.trial_id])
             case commands.PauseWithoutSaving():

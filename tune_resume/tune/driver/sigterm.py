@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from tune_resume.log import logger
 
-SAVE_WITHIN_S = 10.0
-EXIT_WITHIN_S = 18.0
+GRACE_VARIABLE = "TUNE_RESUME_GRACE_S"
+EXIT_WITHIN_S = 8.0  # after the grace
 EXIT_CODE = 128 + signal.SIGTERM
 
 
@@ -27,10 +27,12 @@ class SigtermHandler:
         if not module.startswith(("ray.", "tune_resume.")):
             cls._users_handler = handler if callable(handler) else None
 
-    def __init__(self) -> None:
+    def __init__(self, grace_s: float = 10.0) -> None:
+        self._grace_s = grace_s
         self._deadline: float | None = None
         # A driver that is stuck on storage or on a dying cluster has nothing left to record.
-        self._forced_exit = threading.Timer(EXIT_WITHIN_S, os._exit, [EXIT_CODE])
+        exit_after_s = min(grace_s + EXIT_WITHIN_S, threading.TIMEOUT_MAX)
+        self._forced_exit = threading.Timer(exit_after_s, os._exit, [EXIT_CODE])
         self._forced_exit.daemon = True
         self._previous: Any = None
 
@@ -61,6 +63,6 @@ class SigtermHandler:
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self._deadline is None:
-            self._deadline = time.monotonic() + SAVE_WITHIN_S
+            self._deadline = time.monotonic() + self._grace_s
             self._forced_exit.start()
-            logger.warning("SIGTERM: running trials have %g s to end their step and save.", SAVE_WITHIN_S)
+            logger.warning("SIGTERM: running trials have %g s to end their step and save.", self._grace_s)

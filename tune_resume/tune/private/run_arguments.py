@@ -1,6 +1,8 @@
 """What `tune.run` was asked for. Ray tells a scheduler none of it, so it is read from the call's frame."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tune_resume.errors import UnsupportedVersion
 from tune_resume.tune.private.frames import ray_frames
@@ -14,15 +16,22 @@ class RunArguments:
     skips_unfinished: bool
     num_samples: int
     experiments: int
+    by_tuner: bool
 
 
-def current_arguments() -> RunArguments:
+def run_variables() -> Mapping[str, Any]:
+    """The local variables of the `tune.run` that is under way."""
     names = next((frame.f_locals for frame in ray_frames("run") if "resume_config" in frame.f_locals), None)
     if names is None:
         raise UnsupportedVersion(
             "The scheduler was not called from tune.run or Tuner.fit, so it cannot tell whether this is a "
             "resume. Nothing was started. Start the search with one of those."
         )
+    return names
+
+
+def current_arguments() -> RunArguments:
+    names = run_variables()
     config, experiments = names["resume_config"], names["experiments"]
     return RunArguments(
         resume=config is not None,
@@ -31,6 +40,7 @@ def current_arguments() -> RunArguments:
         skips_unfinished=config is not None and config.unfinished == config.ResumeType.SKIP,
         num_samples=experiments[0].spec.get("num_samples", 1),
         experiments=len(experiments),
+        by_tuner=next(ray_frames("fit"), None) is not None,
     )
 
 
