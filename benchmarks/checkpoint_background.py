@@ -14,8 +14,8 @@ import torch
 
 from tune_resume import Loop, load
 
-ROUNDS, LIMIT = 7, 2.0
 GPU = torch.cuda.is_available()
+ROUNDS, LIMIT = 7, 1.2 if GPU else 2.0
 TENSORS = 192 if GPU else 48  # of 16 MiB
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tune_resume.experiment.script_lease import ScriptLease
 from tune_resume.log import logger
+from tune_resume.state.save.last_setup import free_last_weights
 from tune_resume.trial.loop import BaseLoop, TuneTrial
 from tune_resume.tune.worker.child_actors import ChildActors
 
@@ -68,6 +69,9 @@ class Loop(BaseLoop):
         **objects: Any,
     ) -> None:
         caller = inspect.stack(context=0)[1]
+        tune_trial = current_tune_trial()
+        if tune_trial:  # under `reuse_actors`, this process may have run another trial
+            free_last_weights()
         super().__init__(
             folder,
             seed=seed,
@@ -76,7 +80,7 @@ class Loop(BaseLoop):
             allow_missing=allow_missing,
             save_every_s=save_every_s,
             source_file=caller.filename,
-            tune_trial=current_tune_trial(),
+            tune_trial=tune_trial,
             actors=ChildActors(),
             lease=ScriptLease(),
         )

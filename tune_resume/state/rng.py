@@ -76,6 +76,16 @@ def end_step() -> None:
         torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
 
 
+def move_cuda_generators(state: dict[str, Any], moves: dict[str, str]) -> None:
+    """Where training moves from one GPU to another, give the new one the old one's generator."""
+    saved = list(state.get("cuda", ()))
+    for old, new in moves.items():
+        if saved and old.startswith("cuda:") and new.startswith("cuda:"):
+            generator, index = saved[int(old.removeprefix("cuda:"))], int(new.removeprefix("cuda:"))
+            state["cuda"] += [generator] * (index + 1 - len(state["cuda"]))
+            state["cuda"][index] = generator
+
+
 def set_rng_state(state: dict[str, Any]) -> None:
     if "keras" in state:
         import keras

@@ -28,6 +28,7 @@ from tune_resume.state.restore.resume_policy import ResumePolicy
 from tune_resume.state.rng import get_rng_state, set_rng_state
 from tune_resume.state.save.baseline import Baseline
 from tune_resume.state.save.capture import MIN_SHARED_BYTES, Capture
+from tune_resume.state.save.last_setup import watch_weights
 from tune_resume.state.save.overrides import Overrides
 from tune_resume.state.save.staging import Staging
 from tune_resume.state.save.walk import Walk
@@ -77,6 +78,7 @@ class LiveState:
         self._roots, self._overrides = dict(roots), Overrides()
         walk = self._walk(self._roots, {}, None)
         self._baseline = Baseline(walk)
+        watch_weights(walk)
         for _, handle, path in _actors(walk):
             self._call_actor(handle, path, "note_setup", relative_to(path, self._not_saved), self._strict)
 

@@ -8,9 +8,11 @@ import numpy as np
 
 Array = Any  # of any library; it must have `shape`, `itemsize` and `nbytes`
 MAX_STACKED_BYTES = 16 << 10  # a larger item of a long container is written from where it is, without a copy
+HOST_MEMORY = 0
 
 
 class MemoryLayout(NamedTuple):
+    memory: int  # addresses compare only within one: `HOST_MEMORY`, or the id of a storage on a device
     address: int  # of the first element
     strides: list[int]  # in bytes
     contiguous: bool
@@ -67,7 +69,10 @@ class StackableArrayLibrary(ArrayLibrary):
 
     @abstractmethod
     def unstack(self, column: dict[str, Any], read_into: Callable[[np.ndarray], object]) -> list[Array]:
-        """The separate arrays again. `read_into` fills a flat uint8 array with the stacked one's bytes."""
+        """The separate arrays again. `read_into` fills a flat uint8 array with the stacked one's bytes.
+
+        If `stack` gave the column a "device", it has been changed to the one that the arrays should get.
+        """
 
     def copy_into(self, live: Array, saved: Array) -> bool:
         """Give `live` the values of `saved`, in place. False, with nothing changed, if it cannot."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tune_resume.state.arrays.base import Array, MemoryLayout, StackableArrayLibrary
+from tune_resume.state.arrays.base import HOST_MEMORY, Array, MemoryLayout, StackableArrayLibrary
 from tune_resume.state.values import dtype_from_text, dtype_to_text
 
 
@@ -33,7 +33,7 @@ class NumpyArrays(StackableArrayLibrary):
 
     def memory_layout(self, array: Array) -> MemoryLayout:
         address = array.__array_interface__["data"][0]
-        return MemoryLayout(address, list(array.strides), array.flags.c_contiguous)
+        return MemoryLayout(HOST_MEMORY, address, list(array.strides), array.flags.c_contiguous)
 
     def stack(self, arrays: list[Array]) -> tuple[Array, str, dict[str, Any]]:
         stacked = np.array(arrays, arrays[0].dtype)

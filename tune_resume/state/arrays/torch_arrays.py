@@ -1,24 +1,19 @@
 """The adapter for torch tensors."""
 
+import threading
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from tune_resume.state.arrays.base import Array, MemoryLayout, StackableArrayLibrary
+from tune_resume.state.arrays.base import HOST_MEMORY, Array, MemoryLayout, StackableArrayLibrary
+from tune_resume.state.arrays.torch_devices import available_device
 from tune_resume.state.values import torch_dtype
 
-
-def available_device(name: str) -> Any:
-    """The named device, or the CPU on a machine that lacks it."""
-    import torch
-
-    device = torch.device(name)
-    backend = getattr(torch, device.type, None)
-    if device.type == "cpu" or backend is None or not backend.is_available():
-        return torch.device("cpu")
-    return device if (device.index or 0) < backend.device_count() else torch.device("cpu")
+_ROWS_AT_ONCE = 1024  # of a long container on a device, which may have no room for a whole copy
+_DEVICE_READ = threading.Lock()  # files are written by several threads, and MPS is not safe under them
 
 
 def own_memory(tensor: Array) -> np.ndarray | None:
@@ -45,9 +40,11 @@ class TorchArrays(StackableArrayLibrary):
 
     def to_bytes(self, array: Array) -> np.ndarray:
         memory = own_memory(array)
-        if memory is None:
-            return self.to_bytes(array.detach().resolve_conj().resolve_neg().contiguous().cpu())
-        return memory
+        if memory is not None:
+            return memory
+        with nullcontext() if array.is_cpu else _DEVICE_READ:
+            copy = array.detach().resolve_conj().resolve_neg().contiguous().cpu()
+        return self.to_bytes(copy)
 
     def snapshot(self, array: Array, buffer: Array | None) -> Array:
         import torch
@@ -70,23 +67,35 @@ class TorchArrays(StackableArrayLibrary):
         if array.is_conj() or array.is_neg():  # its values are not the ones in its memory
             return None
         strides = [stride * array.itemsize for stride in array.stride()]
-        return MemoryLayout(array.data_ptr(), strides, array.is_contiguous())
+        if array.is_cpu:  # two storages can overlap there, as those from `torch.from_numpy` do
+            return MemoryLayout(HOST_MEMORY, array.data_ptr(), strides, array.is_contiguous())
+        # On a device, `data_ptr` need not be an address: on Apple's MPS it is a buffer's handle.
+        offset = array.storage_offset() * array.itemsize
+        return MemoryLayout(self.storage_id(array), offset, strides, array.is_contiguous())
 
     def storage_id(self, array: Array) -> int:
-        return array.untyped_storage().data_ptr()
+        return array.untyped_storage()._cdata  # by which `torch.save` also tells storages apart
 
     def stack(self, arrays: list[Array]) -> tuple[Array, str, dict[str, Any]]:
         import torch
 
-        stacked = torch.stack(arrays)
-        return stacked, self.dtype_name(stacked), {"device": str(arrays[0].device)}
+        first = arrays[0]
+        if first.is_cpu:
+            stacked = torch.stack(arrays)
+        else:
+            stacked = torch.empty((len(arrays), *first.shape), dtype=first.dtype, device="cpu")
+            for start in range(0, len(arrays), _ROWS_AT_ONCE):
+                rows = slice(start, start + _ROWS_AT_ONCE)
+                stacked[rows].copy_(torch.stack(arrays[rows]))
+        return stacked, self.dtype_name(stacked), {"device": str(first.device)}
 
     def unstack(self, column: dict[str, Any], read_into: Callable[[np.ndarray], object]) -> list[Array]:
         import torch
 
         stacked = torch.empty(column["shape"], dtype=torch_dtype(column["dtype"]), device="cpu")
         read_into(self.to_bytes(stacked))
-        return [row.clone() for row in stacked.to(available_device(column["device"])).unbind()]
+        device = available_device(column["device"])
+        return [row.clone() for rows in stacked.split(_ROWS_AT_ONCE) for row in rows.to(device).unbind()]
 
     def copy_into(self, live: Array, saved: Array) -> bool:
         if (live.shape, live.dtype) != (saved.shape, saved.dtype):

@@ -129,6 +129,9 @@ class BuildContext(RestoreContext, Protocol):
     def stopped_being_view(self) -> bool:
         """Whether the live array shares memory with another, but the saved one no longer did."""
 
+    def device_for(self, saved_device: str) -> str:
+        """Where a tensor of this node belongs now. This machine may lack that device."""
+
     def changed_device(self) -> bool:
         """Whether training moved the array to another device. `describe` must have set `node["device"]`."""
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import numpy as np
 
 from tune_resume.state import values
 from tune_resume.state.arrays.base import Array
+from tune_resume.state.arrays.torch_devices import DeviceChoice, on_chosen_device
 from tune_resume.state.format.document import Node
 from tune_resume.state.handlers.attributes import get_attributes, set_attributes
 from tune_resume.state.handlers.base import (
@@ -155,6 +157,37 @@ def _cannot_save(obj: Any, error: Exception, way_out: str = USE_REGISTER) -> Can
     )
 
 
+# Not made inside the methods that use them: a class is a reference cycle, and would keep its closure's
+# tensors until a full collection.
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, stream: io.BytesIO, label_of: Callable[[Any], str | None]) -> None:
+        self._label_of = label_of
+        super().__init__(stream, _PICKLE_PROTOCOL)
+
+    def persistent_id(self, part: Any) -> str | None:
+        return self._label_of(part)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, parts: Parts, choose_device: DeviceChoice) -> None:
+        super().__init__(stream)
+        self._parts, self._choose_device = parts, choose_device
+
+    def persistent_load(self, label: str) -> Any:
+        return self._parts.get(label)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return on_chosen_device(module, name, super().find_class(module, name), self._choose_device)
+
+
+def _device_choice(context: BuildContext) -> DeviceChoice:
+    """A sparse or other pickled tensor takes the live one's device, unless training may have moved it."""
+    torch, live = sys.modules.get("torch"), context.live
+    if torch and torch.is_tensor(live) and (context.mode.keeps_live_arrays or "hashes" in context.node):
+        return lambda _: str(live.device)
+    return context.device_for
+
+
 class PickleHandler(Handler):
     """Objects inside that are also held elsewhere stay out of the pickle, and become its parts."""
 
@@ -168,21 +201,20 @@ class PickleHandler(Handler):
         labels: dict[int, str] = {}  # by id
         is_code = context.handler_for(obj).is_code
 
-        class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, part: Any) -> str | None:
-                if part is obj:
-                    return None
-                handler = context.handler_for(part)
-                is_tensor_in_closure = is_code and handler.tied_to_device
-                if not (is_tensor_in_closure or handler.pickle_by_reference(part, context)):
-                    return None
-                label = labels.setdefault(id(part), f":{len(labels)}")
-                parts[label] = part
-                return label
+        def label_of(part: Any) -> str | None:
+            if part is obj:
+                return None
+            handler = context.handler_for(part)
+            is_tensor_in_closure = is_code and handler.tied_to_device
+            if not (is_tensor_in_closure or handler.pickle_by_reference(part, context)):
+                return None
+            label = labels.setdefault(id(part), f":{len(labels)}")
+            parts[label] = part
+            return label
 
         stream = io.BytesIO()
         try:
-            Pickler(stream, _PICKLE_PROTOCOL).dump(obj)
+            _Pickler(stream, label_of).dump(obj)
         except Exception as error:  # `__reduce__` may raise anything
             raise _cannot_save(obj, error) from None
         return parts, [np.frombuffer(stream.getbuffer(), np.uint8)]
@@ -194,14 +226,10 @@ class PickleHandler(Handler):
         context.require_trust("is pickled")
 
     def construct(self, parts: Parts, context: BuildContext) -> Any:
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, label: str) -> Any:
-                return parts.get(label)
-
         saved, live = context.read().data, context.live
         if live is not ABSENT and _pickles_as(live, parts, saved):
             return live
-        unpickled = [Unpickler(io.BytesIO(saved)).load()]
+        unpickled = [_Unpickler(io.BytesIO(saved), parts, _device_choice(context)).load()]
         # An object that training never changed may be immutable, and shared with the rest of the program.
         is_mutable = self.restores_in_place or ("origin" in context.node and "hashes" not in context.node)
         if live is not ABSENT and is_mutable and move_state(unpickled, live):
@@ -211,14 +239,9 @@ class PickleHandler(Handler):
 
 def _pickles_as(obj: Any, parts: Parts, saved: memoryview) -> bool:
     labels = {id(part): label for label, part in parts.items()}
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, part: Any) -> str | None:
-            return labels.get(id(part))
-
     stream = io.BytesIO()
     try:
-        Pickler(stream, _PICKLE_PROTOCOL).dump(obj)
+        _Pickler(stream, lambda part: labels.get(id(part))).dump(obj)
     except Exception:  # it holds something that the saved one did not, so the two differ
         return False
     return stream.getbuffer() == saved

@@ -7,7 +7,8 @@ from typing import Any
 from tune_resume.state import gradients
 from tune_resume.state.arrays.base import MAX_STACKED_BYTES, Array
 from tune_resume.state.arrays.safetensors import fingerprint
-from tune_resume.state.arrays.torch_arrays import TORCH, available_device, own_memory
+from tune_resume.state.arrays.torch_arrays import TORCH, own_memory
+from tune_resume.state.arrays.torch_devices import available_device
 from tune_resume.state.format.document import Node
 from tune_resume.state.handlers.base import (
     BuildContext,
@@ -107,7 +108,8 @@ class TensorHandler(Handler):
         if node["shape"] is None:  # a lazy parameter that was never built
             return live
         dtype, shape = torch_dtype(node["dtype"]), tuple(node["shape"])
-        device, keep_live = available_device(node["device"]), context.mode.keeps_live_arrays
+        device = available_device(context.device_for(node["device"]))
+        keep_live = context.mode.keeps_live_arrays
         fits = False  # whether the values can go into the live tensor's memory
         if live is not ABSENT:
             if torch.nn.parameter.is_lazy(live):
@@ -120,7 +122,7 @@ class TensorHandler(Handler):
 
         if "view" in node:
             saved = _view_of(context.view_base(), shape, node["view"], dtype.itemsize)
-            if fits and live.data_ptr() == saved.data_ptr() and live.stride() == saved.stride():
+            if fits and TORCH.memory_layout(live) == TORCH.memory_layout(saved):
                 return live
             fits = fits and keep_live
         elif fits and "hashes" in node and node["hashes"] == [fingerprint(live, TORCH).hash]:
@@ -204,7 +206,7 @@ class TorchGeneratorHandler(Handler):
 
         if context.live is not ABSENT:
             return context.live
-        return torch.Generator(available_device(context.node["device"]))
+        return torch.Generator(available_device(context.device_for(context.node["device"])))
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         import torch

@@ -10,16 +10,19 @@ import numpy as np
 
 from tune_resume.errors import StateMismatch, TuneResumeError
 from tune_resume.state import values
+from tune_resume.state.arrays.torch_devices import wait_for_devices
 from tune_resume.state.format.document import KEY_SUFFIX, RNG_STATE, ROOTS, join, node_ref, row_ref
 from tune_resume.state.handlers.base import Columns, Parts, RestoreMode, from_parts
 from tune_resume.state.handlers.containers import ContainerHandler
 from tune_resume.state.names import ABSENT
 from tune_resume.state.registry import handler_for_node
 from tune_resume.state.restore.columns import ColumnUnpacker
+from tune_resume.state.restore.devices import Devices
 from tune_resume.state.restore.plan import Plan
 from tune_resume.state.restore.policy import LiveValue
 from tune_resume.state.restore.reader import Reader
 from tune_resume.state.restore.replaced import Replacement
+from tune_resume.state.rng import move_cuda_generators
 
 _JSON_SCALARS = (bool, int, float, str, type(None))
 
@@ -27,6 +30,7 @@ _JSON_SCALARS = (bool, int, float, str, type(None))
 class Builder:
     def __init__(self, plan: Plan, reader: Reader, owner: Any) -> None:
         self.plan, self.reader, self.owner = plan, reader, owner
+        self.devices = Devices(plan)
         self._nodes = plan.nodes
         self._objects = {number: plan.live[number] for number in plan.kept}
         self._columns: dict[int, Columns] = {}
@@ -35,6 +39,7 @@ class Builder:
     def build(self, roots: dict[str, Any]) -> Any:
         """Returns the saved state of the global random generators, or None if the plan leaves them alone."""
         self.plan.live[ROOTS] = roots
+        wait_for_devices()  # or work that `setup` left on another stream could land on the restored values
         for number in self.plan.order:
             node = self._nodes[number]
             if not handler_for_node(node).built_from_parts and "view" not in node:
@@ -42,7 +47,10 @@ class Builder:
         self.reader.finish()
         for number in self._fill_order():
             self._naming_errors(self._fill, number)
-        return self._objects.get(RNG_STATE)
+        wait_for_devices()  # training may go on in another stream
+        if rng_state := self._objects.get(RNG_STATE):
+            move_cuda_generators(rng_state, self.devices.moves)
+        return rng_state
 
     def replacements(self) -> list[Replacement]:
         """The live objects that training had changed, and that a pickle has taken the place of."""
@@ -102,7 +110,8 @@ class Builder:
         node = self._nodes[number]
         if "columns" in node and number not in self._columns:
             read, part = partial(self.reader.read, number), partial(self._container_item, number)
-            unpacker = ColumnUnpacker(self.plan.resolved, read, part, self._row)
+            choose_device = self.devices.choice_for(number)
+            unpacker = ColumnUnpacker(self.plan.resolved, read, part, self._row, choose_device)
             rows = unpacker.create_rows(node["columns"], node["first_row"], self.plan.live_rows)
             self._rows.update(enumerate(rows, node["first_row"]))
             self._columns[number] = [unpacker.items(column) for column in node["columns"]]
@@ -204,6 +213,9 @@ class NodeBuild:
 
     def stopped_being_view(self) -> bool:
         return self._plan.policy.stopped_being_view(self._number)
+
+    def device_for(self, saved_device: str) -> str:
+        return self._builder.devices.choice_for(self._number)(saved_device)
 
     def changed_device(self) -> bool:
         return self._plan.policy.changed_device(self._number)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tune_resume.state import values
 from tune_resume.state.arrays.numpy_arrays import NUMPY
+from tune_resume.state.arrays.torch_devices import DeviceChoice
 from tune_resume.state.format.document import Column
 from tune_resume.state.registry import REGISTRY, handler_for_node
 
@@ -29,7 +30,9 @@ class ColumnUnpacker:
         read: Callable[[int, np.ndarray], object],
         part: Callable[[str], Any],
         row: Callable[[int], Any],
+        choose_device: DeviceChoice,
     ) -> None:
+        self._choose_device = choose_device
         self._classes, self._read, self._part, self._row = classes, read, part, row
         self._rows_by_column: dict[int, list[Any]] = {}  # by the column's id
 
@@ -37,7 +40,8 @@ class ColumnUnpacker:
         """The mutable items, by row number. Call this first, since any column may refer to them."""
         for column in all_columns(columns):
             if library := REGISTRY.library_for_column(column["form"]):
-                rows = library.unstack(column, partial(self._read, column["data"]))
+                placed = {"device": self._choose_device(column["device"])} if "device" in column else {}
+                rows = library.unstack(column | placed, partial(self._read, column["data"]))
             elif column["form"] == "records":
                 handler, cls = handler_for_node(column), self._classes[column["class"]]
                 rows = [handler.empty(cls) for _ in range(column["count"])]

@@ -17,7 +17,6 @@ class Baseline:
         for number, arrays in walk.arrays.items():
             walk.nodes[number]["hashes"] = [fingerprint(array, library_of(array)).hash for array in arrays]
         walk.arrays.clear()
-        walk.packer.release()
         self.json = to_compact_json(walk.nodes)
 
     def release_unreachable(self, current: Walk) -> None:

@@ -48,7 +48,8 @@ class ColumnPacker:
         self._arrays: list[Array] = []
 
     def release(self) -> None:
-        """Free the copies of the items."""
+        """Call this when the walk ends. A cycle with it would keep every array until a full collection."""
+        del self._context
         self._parts, self._arrays = {}, []
 
     def pack(self, obj: Any, node: Node, handler: ContainerHandler) -> tuple[Parts, list[Array]]:

@@ -10,7 +10,7 @@ from tune_resume.state.registry import handler_for_node
 class _Span(NamedTuple):
     """The memory that an array covers."""
 
-    group: tuple[str, str, str]  # a view has the kind, device and dtype of its base
+    group: tuple[str, str, int]  # a view has the kind, dtype and memory of its base
     start: int
     end: int
     number: int
@@ -45,7 +45,5 @@ def _spans(nodes: list[Node], arrays: dict[int, list[Array]]) -> list[_Span]:
         if layout:
             lowest, highest = extent(array.shape, layout.strides)
             start, end = layout.address + lowest, layout.address + highest + array.itemsize
-            spans.append(
-                _Span((node["kind"], node.get("device", ""), node["dtype"]), start, end, number, layout)
-            )
+            spans.append(_Span((node["kind"], node["dtype"], layout.memory), start, end, number, layout))
     return spans

@@ -9,6 +9,7 @@ from typing import Any
 
 from tune_resume.state import names, values
 from tune_resume.state.arrays.base import Array
+from tune_resume.state.arrays.torch_devices import wait_for_devices
 from tune_resume.state.format.document import RNG_STATE, ROOTS, Node, join
 from tune_resume.state.handlers.base import CannotSave, Handler, Parts
 from tune_resume.state.handlers.containers import ContainerHandler
@@ -63,13 +64,16 @@ class Walk:
         self._normal: deque[tuple[int, Handler]] = deque()
         self._last: deque[tuple[int, Handler]] = deque()
 
+        wait_for_devices()  # training's work, which may be on another stream
         self._encode(roots, "")
         self._encode(rng_state, "<generators>")
         if setup:
             self.nodes[ROOTS]["origin"] = ROOTS
         while queue := self._first or self._normal or self._last:
             self._expand(*queue.popleft())
+        self.packer.release()
         mark_views(self.nodes, self.arrays)
+        wait_for_devices()  # copies that the handlers made, which other threads will read
 
     def _encode(self, obj: Any, path: str, in_model: bool = False) -> Any:
         """What stands for `obj` in its parent's node: a plain value, `[node number]` or `{"row": n}`."""

@@ -12,6 +12,7 @@ from ray import tune
 from tune_resume.checkpoint.manifest import ASKED
 from tune_resume.errors import SaveFailed
 from tune_resume.state.rng import end_step
+from tune_resume.state.save.last_setup import free_last_weights
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial.results import convert_jax_arrays
 from tune_resume.tune.private import worker
@@ -293,7 +294,10 @@ class ResumableTrainable(tune.Trainable):
             (True, 0.2)
         """
         self.stop()
+        if "_resumable" in vars(self):
+            self._resumable.forget_state()
         self.__dict__.clear()
+        free_last_weights()
         type(self).__init__(self, new_config, *args, **kwargs)
         return True
 

@@ -10,6 +10,7 @@ from ray import tune
 
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.state.rng import seed_everything
+from tune_resume.state.save.last_setup import free_last_weights
 from tune_resume.state.tracker import LiveState
 from tune_resume.storage.configs import ConfigSnapshot
 from tune_resume.storage.path import StoragePath
@@ -95,6 +96,10 @@ class TrainableSource:
             self.state.check(self.roots())
             self._has_checked_state = True
 
+    def forget_state(self) -> None:
+        """Let go of what `setup` built. This object is in a cycle with its checkpointer, and lives on."""
+        self.state = LiveState()
+
     def kill_child_actors(self) -> None:
         self._actors.kill_all(self.roots())
 
@@ -134,6 +139,8 @@ class TrainableSource:
         self.kill_child_actors()
         kept = {name: value for name, value in self.roots().items() if name not in self._made_by_setup}
         self.set_roots(kept)
+        self.forget_state()
+        free_last_weights()
         self._run_setup(seed)
 
     def _run_setup(self, seed: int) -> None:
