@@ -12,6 +12,7 @@ from tune_resume.search.commands import Command
 from tune_resume.search.failures import Failures
 from tune_resume.search.journal_events import Closed, Paused, Recovered, Requeued, Running, Saved, events_in
 from tune_resume.search.messages import log_grace_expired
+from tune_resume.search.numbering import IterationNumbering
 from tune_resume.search.policy import Policy
 from tune_resume.search.recovery import Recovery, start_new_search
 from tune_resume.search.replays import ReplayComparer
@@ -32,6 +33,7 @@ class Coordinator:
         self._check, self._replays = ResumeCheck(self.search), ReplayComparer(self.search)
         self._failures, self._watchdog = Failures(self.search), Watchdog(self.search)
         self._budget = TimeBudget(self.search)
+        self.numbering = IterationNumbering(self.search.settings["time_attr"])
         self._ready: dict[str, None] = {}  # an ordered set of paused trials that should run
         self._started: set[str] = set()  # under this driver
         self._unpublished: dict[str, None] = {}  # an ordered set of trials whose logs in storage are behind
@@ -100,6 +102,7 @@ class Coordinator:
             case tune_events.LogsRead():
                 self._recovery.on_logs_read(event)
                 self._replays.remember_logs(event)
+                self.numbering.remember_logs(event)
             case tune_events.CheckEnded():
                 self._check.on_ended(event.verdict)
                 self._commit()

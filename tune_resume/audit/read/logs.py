@@ -11,6 +11,7 @@ from typing import Any
 
 from tune_resume.audit.read.files import MAX_LINE, Malformed, line_batches, parse_json
 from tune_resume.audit.read.row_order import order_by_time
+from tune_resume.check.counters import has_gone_on
 from tune_resume.experiment.ray_files import RESULTS
 from tune_resume.storage.path import StoragePath
 
@@ -49,6 +50,7 @@ class Log:
     times: "array[float]" = field(default_factory=lambda: array("d"))
     discontinuities: list[Discontinuity] = field(default_factory=list)
     resume_notes: list[str] = field(default_factory=list)
+    first_result: Result = field(default_factory=dict)
     last_result: Result = field(default_factory=dict)
     last_metric_value: Any = UNREPORTED  # from the last result that has the metric
     bad_lines: int = 0
@@ -80,6 +82,7 @@ class Log:
             self.resume_notes.append(str(result["resume_note"]))
 
         if not self.iterations:
+            self.first_result = result
             self.metric = self.metric or next(iter(reported_metrics(result)), None)
         elif (
             iteration != self.iterations[-1] + 1
@@ -88,7 +91,7 @@ class Log:
         ):
             if _is_duplicate(result, iteration, self.iterations[-1]):
                 return
-            if not _is_same_run(previous, result):
+            if not _is_same_run(previous, result) and not has_gone_on(self.first_result, previous, result):
                 self.discontinuities.append(_discontinuity(len(self.iterations), previous, result))
 
         score = result.get(self.metric or "")

@@ -29,6 +29,7 @@ from tune_resume.tune.private import searchers
 from tune_resume.tune.private.checkpoints import path_of
 from tune_resume.tune.private.controller import Controller
 from tune_resume.tune.private.run_arguments import RunArguments, current_arguments
+from tune_resume.tune.private.worker import WORKERS_KEY, call_in_actor, free_workers
 
 _last_session = threading.local()
 
@@ -202,6 +203,12 @@ class DriverSession:
     def on_status_changed(self, trial: Trial) -> None:
         result = flatten_dict(last_result(trial))
         self._send(tune_events.StatusChanged(trial.trial_id, Status(trial.status), result))
+        # Ray pauses a trial by way of this status, too.
+        if trial.status == Trial.TERMINATED and WORKERS_KEY in result and trial.temporary_state.ray_actor:
+            call_in_actor(trial.temporary_state.ray_actor, free_workers)
+
+    def on_result_arriving(self, trial: Trial, result: dict[str, Any]) -> None:
+        self.coordinator.numbering.renumber(trial.trial_id, result)
 
     def wants_metric_check(self) -> bool:
         return self.coordinator.policy.wants_metric_check()

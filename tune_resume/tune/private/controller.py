@@ -18,6 +18,9 @@ class Listener(Protocol):
     def on_task_failed(self, trial: Trial, error: Exception) -> bool:
         """Returns whether it counts against `max_failures`."""
 
+    def on_result_arriving(self, trial: Trial, result: dict[str, Any]) -> None:
+        """Nothing has seen the result yet, so it may be changed."""
+
     def wants_metric_check(self) -> bool: ...
 
 
@@ -130,6 +133,10 @@ def _with_listener(base: type, listener: Listener) -> type:
                 trial.temporary_state.saving_to = None
                 self._cached_trial_decisions.pop(trial.trial_id, None)
             super()._schedule_trial_pause(trial, should_checkpoint)
+
+        def _process_trial_result(self, trial: Trial, result: dict[str, Any]) -> Any:
+            listener.on_result_arriving(trial, result)
+            return super()._process_trial_result(trial, result)
 
         def _validate_result_metrics(self, result: dict[str, Any]) -> None:
             if listener.wants_metric_check():

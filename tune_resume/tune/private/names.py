@@ -103,6 +103,12 @@ DRIVER_NAMES = (
     PrivateName(CONTROLLER, "_max_pending_trials", KEEP_STARTING, required=False),
     PrivateName(CONTROLLER, "_maybe_reuse_cached_actor", KEEP_STARTING, required=False),
     PrivateName(CONTROLLER, "_maybe_update_trial_queue", KEEP_STARTING, required=False),
+    PrivateName(
+        CONTROLLER,
+        "_process_trial_result",
+        "keeps counting the iterations of a trial whose checkpoints are outside Tune",
+        required=False,
+    ),
     PrivateName(ASHA, "_brackets", "names changed ASHA arguments on a resume", required=False),
     PrivateName(ASHA_BRACKET, "_rungs", "names changed ASHA arguments on a resume", required=False),
     PrivateName(

@@ -6,6 +6,8 @@ import copy
 import dis
 import functools
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ray import tune
@@ -28,6 +30,7 @@ COUNTERS = {
 SINCE_RESTORE_COUNTERS = ("_time_since_restore", "_timesteps_since_restore", "_iterations_since_restore")
 ACTOR_ATTRIBUTE_PREFIX = "__ray"  # of the attributes that Ray adds to an actor's instance
 ACTOR_CALL_METHOD = "__ray_call__"  # every actor has it; it runs a given function
+WORKERS_KEY = "ray_train_workers"  # in the results of a trial that has workers of its own to free
 
 
 @functools.cache
@@ -111,6 +114,12 @@ def call_in_actor(actor: Any, function: Any, *arguments: Any) -> Any:
     return getattr(actor, ACTOR_CALL_METHOD).remote(function, *arguments)
 
 
+def free_workers(trainable: Any) -> None:
+    """The driver calls it in the actor of a trial that has stopped, which Ray may keep idle for reuse."""
+    if free := vars(trainable).get("free_workers"):
+        free()
+
+
 class FunctionTrial:
     """The trial that the calling function trainable runs in. It is the `TuneTrial` of a `Loop`."""
 
@@ -140,6 +149,27 @@ class FunctionTrial:
             persist_artifacts(self._trainable)
             metrics["checkpoint_dir_name"] = checkpoint.name
         self._session._report_training_result(training_result(checkpoint, metrics))
+
+    @contextmanager
+    def holding_workers(self, free: Callable[[], None]) -> Iterator[None]:
+        """Call `free` at the end, or earlier if the trial is stopped. Ray would not wait for the function."""
+        trainable = self._trainable
+
+        def after_freeing(method: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                free()
+                return method(*args, **kwargs)
+
+            return call
+
+        hooks = {name: after_freeing(getattr(trainable, name)) for name in ("cleanup", "reset_config")}
+        vars(trainable).update(hooks, free_workers=free)
+        try:
+            yield
+        finally:
+            free()
+            for name in (*hooks, "free_workers"):
+                del vars(trainable)[name]
 
     def report_later(self, result: dict[str, Any]) -> None:
         """Send `result` just before the function's next report, which Ray makes itself when it returns.
