@@ -206,7 +206,8 @@ class Driver:
         else:
             decision = self.send(events.ResultReceived(trial.id, dict(result)))
         result["done"] = decision is Decision.STOP
-        self.staged_logs[trial.id].append(result)
+        if self.coordinator.history.should_log:
+            self.staged_logs[trial.id].append(result)
         self.send(events.ResultLogged(trial.id))
         trial.last_result = result
         is_due = self.simulation.checkpoint_frequency and decision is not Decision.NOOP
@@ -339,7 +340,8 @@ class Driver:
         for trial_id in command.trial_ids:
             trial, rows = self.trials[trial_id], self.storage.logs.get(trial_id, [])
             self.staged_logs[trial_id] = list(rows)
-            if rows and rows[-1]["timestamp"] >= trial.last_result.get("timestamp", 0):
+            keys = ("timestamp", "training_iteration")
+            if rows and any(rows[-1][key] > trial.last_result.get(key, 0) for key in keys):
                 trial.last_result = rows[-1]
             known = dict([trial.checkpoint]) if trial.checkpoint else {}
             stored = list(self.storage.checkpoints.get(trial_id, ()))

@@ -166,6 +166,10 @@ class Simulation:
             assert max(program.steps, default=0) == last, f"trial {trial.id} trained too little or too much"
             if program.restores and not was_disturbed:
                 assert len(program.steps) == last, "a step was redone with no cause"
+            logged = [row["training_iteration"] for row in self.storage.logs.get(trial.id, ())]
+            assert logged == list(range(1, last + 1)), f"the history of trial {trial.id} is {logged}"
+            if outcome != "failed":
+                assert trial.last_result["training_iteration"] == last, f"{trial.id} ends on an old result"
             if outcome != "failed" and not program.faults:
                 checkpoints = self.storage.checkpoints.get(trial.id, {}).values()
                 assert last in checkpoints, f"trial {trial.id} lacks its last checkpoint"

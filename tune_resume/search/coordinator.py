@@ -10,6 +10,7 @@ from tune_resume.errors import TrialRestarted
 from tune_resume.search import commands, tune_events
 from tune_resume.search.commands import Command
 from tune_resume.search.failures import Failures
+from tune_resume.search.history import LoggedHistory
 from tune_resume.search.journal_events import Closed, Paused, Recovered, Requeued, Running, Saved, events_in
 from tune_resume.search.messages import log_grace_expired
 from tune_resume.search.numbering import IterationNumbering
@@ -18,6 +19,7 @@ from tune_resume.search.recovery import Recovery, start_new_search
 from tune_resume.search.replays import ReplayComparer
 from tune_resume.search.restarts import ResultKind
 from tune_resume.search.resume_check import ResumeCheck
+from tune_resume.search.saved_state import Exploit
 from tune_resume.search.state import Action
 from tune_resume.search.time_budget import TimeBudget
 from tune_resume.search.trials import Decision, Result, Status, TrialInfo
@@ -34,6 +36,7 @@ class Coordinator:
         self._failures, self._watchdog = Failures(self.search), Watchdog(self.search)
         self._budget = TimeBudget(self.search)
         self.numbering = IterationNumbering(self.search.settings["time_attr"])
+        self.history = LoggedHistory()
         self._ready: dict[str, None] = {}  # an ordered set of paused trials that should run
         self._started: set[str] = set()  # under this driver
         self._unpublished: dict[str, None] = {}  # an ordered set of trials whose logs in storage are behind
@@ -62,10 +65,12 @@ class Coordinator:
                 if decision := self._decide(event):
                     self._answer(event.trial_id, event.result, decision)
             case tune_events.SchedulerDecided():
-                for exploiter in event.exploits:
-                    self._replays.forget(exploiter)
                 decision = self.policy.on_scheduler_decided(event)
+                self._on_exploits(event.exploits)
                 self._answer(event.trial_id, event.result, self._unless_preempted(decision))
+            case tune_events.PopulationPerturbed():
+                self._on_exploits(event.exploits)
+                self._commit()
             case tune_events.FinalResultReceived():
                 is_new = self._observe(event.trial_id, event.result) is ResultKind.NEW
                 self.policy.on_final_result(event.trial_id, event.result, is_new)
@@ -102,6 +107,7 @@ class Coordinator:
             case tune_events.LogsRead():
                 self._recovery.on_logs_read(event)
                 self._replays.remember_logs(event)
+                self.history.remember_logs(event)
                 self.numbering.remember_logs(event)
             case tune_events.CheckEnded():
                 self._check.on_ended(event.verdict)
@@ -143,6 +149,9 @@ class Coordinator:
         self._check.on_result(result)
         self._watchdog.on_result(trial_id, result)
         self._replays.observe(trial_id, result, kind)
+        self.history.observe(trial_id, result)
+        if result.get("save_follows"):  # the worker's timer will save before the next step
+            search.save_follows = True
         if kind is ResultKind.RESTART and search.options.on_restart == "raise":
             self._error = TrialRestarted(
                 f"Trial {trial_id} {self.state.trials[trial_id].recoveries[-1]}, and on_restart is "
@@ -207,6 +216,12 @@ class Coordinator:
         self.search.searcher.on_snapshot()
 
     # Other events of a trial
+
+    def _on_exploits(self, exploits: dict[str, Exploit]) -> None:
+        self.policy.on_exploits(exploits)
+        for trial_id, exploit in exploits.items():
+            self._replays.forget(trial_id)
+            self.history.on_exploit(trial_id, exploit.iteration)
 
     def _on_trial_added(self, event: tune_events.TrialAdded) -> None:
         trial = event.trial

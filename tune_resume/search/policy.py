@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from tune_resume.search.context import SearchContext
 from tune_resume.search.journal_events import Outcome
+from tune_resume.search.saved_state import Exploit
 from tune_resume.search.trials import Decision, Result
 from tune_resume.search.tune_events import LogsRead, SchedulerDecided, Tick
 
@@ -46,6 +47,10 @@ class Policy(ABC):
     # Optional
 
     def on_scheduler_decided(self, event: SchedulerDecided) -> Decision:
+        raise NotImplementedError
+
+    def on_exploits(self, exploits: dict[str, Exploit]) -> None:
+        """That scheduler has pointed these trials, if any, at other trials' checkpoints."""
         raise NotImplementedError
 
     def is_ready(self, trial_id: str) -> bool:

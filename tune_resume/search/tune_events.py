@@ -105,6 +105,13 @@ class SchedulerDecided(TuneEvent):
 
 
 @dataclass
+class PopulationPerturbed(TuneEvent):
+    """Answers `AskSchedulerForTrial`, once all of synchronous PBT's trials are paused for that."""
+
+    exploits: dict[str, Exploit]  # by trial
+
+
+@dataclass
 class FinalResultReceived(TuneEvent):
     """The result met `stop=` or is `done`, so Ray stops the trial without asking."""
 

@@ -59,12 +59,16 @@ class WrappedPolicy(Policy):
         search.searcher.report_result(trial_id, event.result["training_iteration"], [event.result])
         if event.decision is not Decision.CONTINUE:
             self._decisions[trial_id] = Decision.PAUSE
-        for exploiter, exploit in event.exploits.items():
+        return event.decision
+
+    def on_exploits(self, exploits: dict[str, Exploit]) -> None:
+        search = self.search
+        self.needs_save = True
+        for exploiter, exploit in exploits.items():
             self._exploits[exploiter] = replace(
                 exploit, saves_before=len(search.state.trials[exploiter].saved)
             )
             search.restarts.on_exploit(exploiter, exploit.iteration, exploit.source)
-        return event.decision
 
     def on_final_result(self, trial_id: str, result: Result, is_new: bool) -> None:
         """The scheduler and the searcher are told this result when the trial has ended."""

@@ -4,24 +4,29 @@ import io
 import pickle
 import posixpath
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import cloudpickle
 from ray import tune
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import PopulationBasedTraining, TrialScheduler
+from ray.tune.utils import flatten_dict
 
 from tune_resume.experiment.state_files import read_state_file, write_state_file
 from tune_resume.search.commands import AskScheduler
 from tune_resume.search.restarts import TrialProgress
 from tune_resume.search.saved_state import Exploit, SavedScheduler
 from tune_resume.search.trials import Decision, Result
-from tune_resume.search.tune_events import SchedulerDecided
+from tune_resume.search.tune_events import PopulationPerturbed, SchedulerDecided
 from tune_resume.storage.layout import SCHEDULER_STATE
 from tune_resume.storage.path import StoragePath
 from tune_resume.tune.driver.checkpoint_records import latest_if_own
 from tune_resume.tune.driver.searcher import get_driver_rng_state, set_driver_rng_state
+from tune_resume.tune.driver.trials import last_result
 from tune_resume.tune.private.checkpoints import finished_save, is_pending_save, training_result
 from tune_resume.tune.private.controller import Controller
+from tune_resume.tune.private.schedulers import perturbation_put_off
 from tune_resume.tune.private.trial import restore_from
 
 
@@ -34,8 +39,29 @@ class InnerScheduler:
     def add(self, trial: Trial) -> None:
         self._scheduler.on_trial_add(self._controller.for_scheduler, trial)
 
-    def choose_trial(self) -> Trial | None:
-        return self._scheduler.choose_trial_to_run(self._controller.for_scheduler)
+    def choose_trial(self) -> Trial | PopulationPerturbed | None:
+        trial = self._scheduler.choose_trial_to_run(self._controller.for_scheduler)
+        if trial is None and isinstance(self._scheduler, PopulationBasedTraining):
+            return self._perturb_if_all_are_paused()
+        return trial
+
+    def _perturb_if_all_are_paused(self) -> Trial | PopulationPerturbed | None:
+        """Synchronous PBT perturbs only on a result, so it is told one again.
+
+        By now each trial has saved or ended. On its own, PBT would copy from a trial that is running
+        again for its checkpoint, and would wait forever for one that has failed.
+        """
+        live = self._controller.tune_controller.get_live_trials()
+        live -= {trial for trial in live if trial.is_finished()}  # a resume counts failed ones as live
+        if not live or any(trial.status != Trial.PAUSED for trial in live):
+            return None
+        paused = sorted(live, key=lambda trial: trial.trial_id)
+        for trial in paused:
+            result = flatten_dict(last_result(trial))
+            answer = self._scheduler.on_trial_result(self._controller.for_scheduler, trial, result)
+            if answer != TrialScheduler.CONTINUE:
+                return PopulationPerturbed(self._new_exploits(trial.trial_id for trial in paused))
+        return paused[0]  # none is due: they are ahead, and those that were to catch up have ended
 
     def complete(self, trial: Trial, result: Result | None) -> None:
         if result is None:
@@ -45,7 +71,9 @@ class InnerScheduler:
 
     def ask(self, command: AskScheduler) -> SchedulerDecided:
         trial = self._trials[command.trial_id]
-        answer = self._scheduler.on_trial_result(self._controller.for_scheduler, trial, command.result)
+        has_rivals = len(self._controller.tune_controller.get_live_trials()) > 1
+        with perturbation_put_off(self._scheduler) if has_rivals else nullcontext():
+            answer = self._scheduler.on_trial_result(self._controller.for_scheduler, trial, command.result)
         decision = Decision(answer) if answer else Decision.NOOP
         # Synchronous PBT also changes other trials than the one that reported.
         may_exploit = decision in (Decision.PAUSE, Decision.NOOP)

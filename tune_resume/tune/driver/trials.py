@@ -59,4 +59,7 @@ def apply_logged_results(trial: Trial, log: bytes) -> list[dict[str, Any]]:
     for row in rows:
         if row.get("timestamp", 0) >= snapshot_time:
             trial.update_last_result(row)
+    # The snapshot may hold a repeat of an earlier iteration. Repeats are not logged.
+    if rows and rows[-1]["training_iteration"] > last_result(trial).get("training_iteration", 0):
+        trial.update_last_result(rows[-1])
     return rows

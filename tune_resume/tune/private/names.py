@@ -32,6 +32,7 @@ ASHA = "ray.tune.schedulers:AsyncHyperBandScheduler"
 ASHA_BRACKET = "ray.tune.schedulers.async_hyperband:_Bracket"
 BOHB_SEARCHER = "ray.tune.search.bohb:TuneBOHB"
 CONTROLLER = "ray.tune.execution.tune_controller:TuneController"
+PBT = "ray.tune.schedulers:PopulationBasedTraining"
 RUN = "ray.tune.tune:run"  # not `tune.run`, which a user may have wrapped
 SESSION_MODULE = "ray.train._internal.session"
 SNAPSHOT_MANAGER = "ray.tune.execution.experiment_state:_ExperimentCheckpointManager"
@@ -41,6 +42,7 @@ VARIANT_GENERATOR = "ray.tune.search:BasicVariantGenerator"
 
 _RESTORE_COUNTER = "restores a counter from the checkpoint, since Ray's records can be stale"
 _RESET_COUNTER = "resets a `*_since_restore` result when a trainable that has trained is restored"
+ESCAPE_FOLDER = "resumes a search whose name has brackets"
 KEEP_STARTING = "keeps a worker that is still starting"
 
 # Needed in a trial's process, under any scheduler. The driver needs them too.
@@ -111,12 +113,10 @@ DRIVER_NAMES = (
     ),
     PrivateName(ASHA, "_brackets", "names changed ASHA arguments on a resume", required=False),
     PrivateName(ASHA_BRACKET, "_rungs", "names changed ASHA arguments on a resume", required=False),
-    PrivateName(
-        "ray.tune.schedulers:PopulationBasedTraining",
-        "_hyperparam_mutations",
-        "names changed PBT arguments on a resume",
-        required=False,
-    ),
+    PrivateName(PBT, "_hyperparam_mutations", "names changed PBT arguments on a resume", required=False),
+    PrivateName(PBT, "_next_perturbation_sync", "makes PBT wait for every trial's save", required=False),
+    PrivateName("ray.tune.utils.util", "glob", ESCAPE_FOLDER, required=False),
+    PrivateName("ray.tune.callback", "glob", ESCAPE_FOLDER, required=False),
 )
 
 ALL_NAMES = WORKER_NAMES + DRIVER_NAMES

@@ -1,8 +1,11 @@
-"""Reads back the arguments that one of Ray's schedulers was made with."""
+"""The insides of Ray's schedulers: the arguments that they were made with, and when PBT perturbs."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ray.tune.schedulers import AsyncHyperBandScheduler
+from ray.tune.schedulers import AsyncHyperBandScheduler, PopulationBasedTraining
 from ray.tune.utils import flatten_dict
 
 from tune_resume.storage.json_data import to_json
@@ -23,3 +26,18 @@ def arguments_of(scheduler: Any) -> dict[str, Any]:
         ranges = {name: getattr(how, "domain_str", how) for name, how in flatten_dict(mutations).items()}
         found["hyperparam_mutations"] = str(to_json(ranges))
     return found
+
+
+@contextmanager
+def perturbation_put_off(scheduler: Any) -> Iterator[None]:
+    """Inside, synchronous PBT pauses even the last trial to arrive, as it does the others."""
+    if not (
+        isinstance(scheduler, PopulationBasedTraining) and names.has(names.PBT, "_next_perturbation_sync")
+    ):
+        yield
+        return
+    due_at, scheduler._next_perturbation_sync = scheduler._next_perturbation_sync, math.inf
+    try:
+        yield
+    finally:
+        scheduler._next_perturbation_sync = due_at
