@@ -139,6 +139,8 @@ def test_large_arrays_keep_their_values_and_strides(trial, detached):
     first["mostly_empty"][400] = 1
     first.roots["reversed"] = np.random.rand(600, 1200)[::-1, ::2].T
     first.roots["channels_last"] = torch.rand(4, 8, 100, 100).to(memory_format=torch.channels_last)
+    first.roots["expanded"] = torch.rand(600, 1).expand(600, 600)
+    first.roots["complex"] = torch.rand(3, 4, dtype=torch.complex128).T
     address = second["t"].data_ptr()
     second.restore(first.save(first.capture(detached)))
     assert second["t"].data_ptr() == address

@@ -18,17 +18,27 @@ _DEVICE_READ = threading.Lock()  # files are written by several threads, and MPS
 
 def own_memory(tensor: Array) -> np.ndarray | None:
     """The tensor's memory as flat bytes. None unless it is contiguous and on the CPU."""
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+    if not (tensor.is_contiguous() and is_in_host_memory(tensor)):
         return None
     if not tensor.nbytes:
         return np.empty(0, np.uint8)
+    return _over_memory(tensor, shape=(tensor.nbytes,), typestr="|u1")
+
+
+def own_elements(tensor: Array) -> np.ndarray:
+    """The memory of a CPU tensor that is not contiguous, with its shape and strides."""
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    return _over_memory(tensor, shape=tuple(tensor.shape), strides=strides, typestr=f"|V{tensor.itemsize}")
+
+
+def is_in_host_memory(tensor: Array) -> bool:
+    """A conjugated or negated view is not: its values differ from the ones in its memory."""
+    return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _over_memory(tensor: Array, **layout: Any) -> np.ndarray:
     # Not `Tensor.numpy()`, after which the tensor can never be resized.
-    interface = {
-        "data": (tensor.data_ptr(), False),
-        "shape": (tensor.nbytes,),
-        "typestr": "|u1",
-        "version": 3,
-    }
+    interface = {"data": (tensor.data_ptr(), False), "version": 3, **layout}
     return np.asarray(SimpleNamespace(__array_interface__=interface, kept_alive=tensor.untyped_storage()))
 
 

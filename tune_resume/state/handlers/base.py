@@ -115,7 +115,7 @@ class BuildContext(RestoreContext, Protocol):
         """What `require_name` found."""
 
     def read(self, into: np.ndarray | None = None) -> np.ndarray:
-        """The bytes of the node's array."""
+        """The bytes of the node's array. `into` is flat bytes, or has the array's shape, with any strides."""
 
     def read_later(self, into: np.ndarray) -> None:
         """Faster than `read`. The bytes arrive before any `fill` is called."""

@@ -7,7 +7,7 @@ from typing import Any
 from tune_resume.state import gradients
 from tune_resume.state.arrays.base import MAX_STACKED_BYTES, Array
 from tune_resume.state.arrays.safetensors import fingerprint
-from tune_resume.state.arrays.torch_arrays import TORCH, own_memory
+from tune_resume.state.arrays.torch_arrays import TORCH, is_in_host_memory, own_elements, own_memory
 from tune_resume.state.arrays.torch_devices import available_device
 from tune_resume.state.format.document import Node
 from tune_resume.state.handlers.base import (
@@ -130,6 +130,14 @@ class TensorHandler(Handler):
         elif fits and live.dtype == dtype and (memory := own_memory(live)) is not None:
             context.read_later(memory)
             return live
+        elif fits and live.dtype == dtype and is_in_host_memory(live) and not _is_expanded(live):
+            context.read(own_elements(live))
+            return live
+        elif not fits and device.type == "cpu" and "strides" in node:
+            strides = [stride // dtype.itemsize for stride in node["strides"]]
+            saved = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            context.read(own_elements(saved))
+            return _put_in_place(saved, context)
         else:
             saved = torch.empty(shape, dtype=dtype, device="cpu")
             is_copied_below = fits or device.type != "cpu" or "strides" in node
@@ -143,10 +151,7 @@ class TensorHandler(Handler):
             return live
         if "view" not in node:
             saved = _with_strides(saved, node["strides"], device) if "strides" in node else saved.to(device)
-        if live is ABSENT:
-            return torch.Tensor._make_subclass(context.saved_class(), saved)
-        live.data = saved
-        return live
+        return _put_in_place(saved, context)
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         attributes = from_parts(parts)
@@ -156,6 +161,16 @@ class TensorHandler(Handler):
             obj.requires_grad = requires_grad
             gradients.restore(obj, gradient, node.get("unused_grad", False))
         vars(obj).update(attributes)
+
+
+def _put_in_place(saved: Any, context: BuildContext) -> Any:
+    """The node's object, with the memory of `saved`."""
+    import torch
+
+    if context.live is ABSENT:
+        return torch.Tensor._make_subclass(context.saved_class(), saved)
+    context.live.data = saved
+    return context.live
 
 
 def _hooks(tensor: Any, name: str) -> dict[int, Any]:

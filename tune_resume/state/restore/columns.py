@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ from tune_resume.state import values
 from tune_resume.state.arrays.numpy_arrays import NUMPY
 from tune_resume.state.arrays.torch_devices import DeviceChoice
 from tune_resume.state.format.document import Column
+from tune_resume.state.handlers.containers import ContainerHandler
 from tune_resume.state.registry import REGISTRY, handler_for_node
+
+CONTAINER_FORMS = ("records", "sequences")  # their rows are made empty, and filled from inner columns
 
 
 def all_columns(columns: list[Column]) -> Iterator[Column]:
@@ -42,7 +46,7 @@ class ColumnUnpacker:
             if library := REGISTRY.library_for_column(column["form"]):
                 placed = {"device": self._choose_device(column["device"])} if "device" in column else {}
                 rows = library.unstack(column | placed, partial(self._read, column["data"]))
-            elif column["form"] == "records":
+            elif column["form"] in CONTAINER_FORMS:
                 handler, cls = handler_for_node(column), self._classes[column["class"]]
                 rows = [handler.empty(cls) for _ in range(column["count"])]
             else:
@@ -80,7 +84,16 @@ class ColumnUnpacker:
             handler = handler_for_node(column)
             for row, fields in zip(rows, self._fields_of_each_item(column), strict=True):
                 handler.fill(row, dict(zip(column["labels"], fields, strict=True)), column)
+        elif form == "sequences":
+            self._fill_sequences(rows, column)
         return rows
+
+    def _fill_sequences(self, rows: list[Any], column: Column) -> None:
+        handler, joined = handler_for_node(column), iter(self.items(column["columns"][0]))
+        assert isinstance(handler, ContainerHandler)
+        extras = {} if column["maxlen"] is None else {"maxlen": column["maxlen"]}
+        for row, length in zip(rows, self._array(column["lengths"]).tolist(), strict=True):
+            handler.set_items(row, [list(islice(joined, length))], dict(extras))
 
     def _fields_of_each_item(self, column: Column) -> Iterator[tuple[Any, ...]]:
         if not column["columns"]:

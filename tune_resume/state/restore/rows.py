@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from tune_resume.state.format.document import Node
 from tune_resume.state.registry import REGISTRY
-from tune_resume.state.restore.columns import all_columns
+from tune_resume.state.restore.columns import CONTAINER_FORMS, all_columns
 
 
 def pair_rows(stored: list[Node], live: list[Node], pairs: Mapping[int | None, int]) -> dict[int, int]:
@@ -30,7 +30,7 @@ def _row_count(node: Node) -> int:
 
 def _row_counts(node: Node) -> Iterator[int]:
     for column in all_columns(node["columns"]):
-        if column["form"] == "records":
+        if column["form"] in CONTAINER_FORMS:
             yield column["count"]
         elif REGISTRY.library_for_column(column["form"]):
             yield column["shape"][0]

@@ -13,7 +13,7 @@ from rich import filesize
 
 from tune_resume.checkpoint.manifest import FileEntry
 from tune_resume.checkpoint.writer import Chunks
-from tune_resume.state.arrays.base import Array
+from tune_resume.state.arrays.base import HOST_MEMORY, Array
 from tune_resume.state.arrays.safetensors import safetensors_chunks
 from tune_resume.state.format.document import (
     DOCUMENT,
@@ -133,14 +133,14 @@ class Capture:
 
 
 def _find_sparse(node: Node, array: Array) -> SparseBytes | None:
-    if array.nbytes < MIN_SPARSE_BYTES or "shape" not in node:
-        return None
     # A model's weights stay whole, for other programs that read safetensors.
-    if "in_model" in node or str(getattr(array, "device", "cpu")) != "cpu":
+    if array.nbytes < MIN_SPARSE_BYTES or "shape" not in node or "in_model" in node:
         return None
     library = library_of(array)
     layout = library.memory_layout(array)
-    return SparseBytes.find(library.to_bytes(array)) if layout and layout.contiguous else None
+    if layout is None or layout.memory != HOST_MEMORY or not layout.contiguous:
+        return None  # to look at its bytes would take a copy
+    return SparseBytes.find(library.to_bytes(array))
 
 
 def _write_job(writer: Writer, name: str, chunks: list[Any]) -> Job:

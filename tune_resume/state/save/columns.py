@@ -1,14 +1,15 @@
 """Store a long container column by column, so that a million small transitions become a few arrays.
 
-Items of the same form share a column; tuples and records get one more column for each field. Mutable
-items ("rows") are numbered as they are met. One that is met again is stored as its number, so the
-`next_obs` of one transition is still the `obs` of the next. `restore/columns.py` reads them back.
+Items of the same form share a column; tuples and records get one more column for each field, and inner
+lists such as episodes are joined in one. Mutable items ("rows") are numbered as they are met. One that is
+met again is stored as its number, so the `next_obs` of one transition is still the `obs` of the next.
+`restore/columns.py` reads them back.
 """
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
-from itertools import repeat
+from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -23,6 +24,8 @@ from tune_resume.state.names import class_name
 from tune_resume.state.registry import REGISTRY, handler_for_type
 
 MIN_LENGTH = 256
+MIN_SEQUENCE_LENGTH = 8  # a shorter inner list is more likely a record, with a meaning for each position
+MIN_NESTED_ITEMS = 1024  # in the inner lists of a short list, for it to be stored as a long one is
 MAX_DEPTH = 4
 
 ColumnKey = tuple[Any, ...]  # the stored name of the column's form, then whatever its items have in common
@@ -31,10 +34,23 @@ _REPEATED = ("again",)
 
 
 def should_pack(obj: Any, handler: ContainerHandler) -> bool:
-    if handler.length(obj) < MIN_LENGTH:
-        return False
-    # An optimizer's parameters and their moments have to be matched one by one.
-    return type(handler.first_item(obj)).__name__ != "Parameter"
+    return handler.length(obj) >= MIN_LENGTH and not _is_parameter(handler.first_item(obj))
+
+
+def _is_parameter(obj: Any) -> bool:
+    """An optimizer's parameters and their moments have to be matched one by one."""
+    return type(obj).__name__ == "Parameter"
+
+
+def _itself_or_fields(item: Any) -> list[Any]:
+    """An episode is a list of steps, or a record with a list for each field of a step."""
+    if type(item) in (list, deque):
+        return [item]
+    if type(item) in (bool, int, float, str):
+        return []
+    handler = handler_for_type(type(item))
+    is_record = handler.is_plain_object or (handler.is_container and len(item) <= MAX_RECORD_FIELDS)
+    return handler.children(item) if is_record else []
 
 
 class ColumnPacker:
@@ -51,6 +67,21 @@ class ColumnPacker:
         """Call this when the walk ends. A cycle with it would keep every array until a full collection."""
         del self._context
         self._parts, self._arrays = {}, []
+
+    def holds_many_in_sequences(self, obj: Any) -> bool:
+        """Whether a short list is worth packing too, as one of 100 episodes with 200 steps each is."""
+        if self._context.at_setup or type(obj) not in (list, deque):
+            return False
+        if len(obj) * MIN_LENGTH <= MIN_NESTED_ITEMS or any(map(self._context.is_from_setup, obj)):
+            return False
+        inner = [part for item in obj for part in _itself_or_fields(item) if self._is_sequence(part)]
+        return sum(len(part) for part in inner if len(part) < MIN_LENGTH) >= MIN_NESTED_ITEMS
+
+    def _is_sequence(self, obj: Any) -> bool:
+        """Never one that `setup` built, since format 1 checkpoints must still match those one by one."""
+        if type(obj) not in (list, deque) or len(obj) < MIN_SEQUENCE_LENGTH or _is_parameter(obj[0]):
+            return False
+        return not (self._context.at_setup or self._context.is_known(obj) or id(obj) in self._setup_rows)
 
     def pack(self, obj: Any, node: Node, handler: ContainerHandler) -> tuple[Parts, list[Array]]:
         """Takes the place of `handler.describe`."""
@@ -110,7 +141,11 @@ class ColumnPacker:
             return ("parts",)
         if handler.is_tuple and len(item) <= MAX_RECORD_FIELDS and not getattr(item, "__dict__", None):
             return "tuples", cls, len(item)
-        key = handler.column_key(item, self._context)
+        key: ColumnKey | None
+        if self._is_sequence(item):
+            key = "sequences", cls, getattr(item, "maxlen", None)
+        else:
+            key = handler.column_key(item, self._context)
         if key is None:
             return ("parts",) if values.encode(item) is values.NOT_PLAIN else ("values",)
         seen.add(id(item))
@@ -119,7 +154,7 @@ class ColumnPacker:
     def _uniform_column(self, key: ColumnKey, items: list[Any], depth: int) -> Column:
         form = key[0]
         library = REGISTRY.library_for_column(form)
-        if library or form == "records":
+        if library or form in ("records", "sequences"):
             if any(id(item) in self.rows for item in items):  # met since, inside another column
                 return self._column(items, depth)
             self._number_rows(items)
@@ -143,7 +178,21 @@ class ColumnPacker:
             labels = [f"[#{len(self._parts) + index}]" for index in range(len(items))]
             self._parts.update(zip(labels, items, strict=True))
             return {"form": form, "labels": labels}
+        if form == "sequences":
+            return self._column_of_sequences(key, items, depth)
         return self._column_of_fields(key, items, depth)
+
+    def _column_of_sequences(self, key: ColumnKey, items: list[Any], depth: int) -> Column:
+        form, cls, maxlen = key
+        return {
+            "form": form,
+            "class": class_name(cls),
+            "kind": handler_for_type(cls).kind,
+            "count": len(items),
+            "maxlen": maxlen,
+            "lengths": self._store_numpy(np.array(list(map(len, items)), np.int64)),
+            "columns": [self._column(list(chain.from_iterable(items)), depth + 1)],
+        }
 
     def _column_of_fields(self, key: ColumnKey, items: list[Any], depth: int) -> Column:
         form, cls, fields = key

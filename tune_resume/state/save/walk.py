@@ -62,14 +62,17 @@ class Walk:
         # Long containers and pickles go last, when it is known which of their contents are held elsewhere.
         self._first: deque[tuple[int, Handler]] = deque()
         self._normal: deque[tuple[int, Handler]] = deque()
-        self._last: deque[tuple[int, Handler]] = deque()
+        self._long: deque[tuple[int, Handler]] = deque()
+        # Pickles follow the containers, to refer to their items. Format 1 walked `setup` in another order.
+        self._last: deque[tuple[int, Handler]] = self._long if self.at_setup else deque()
+        self._packed_though_short: set[int] = set()  # node numbers
 
         wait_for_devices()  # training's work, which may be on another stream
         self._encode(roots, "")
         self._encode(rng_state, "<generators>")
         if setup:
             self.nodes[ROOTS]["origin"] = ROOTS
-        while queue := self._first or self._normal or self._last:
+        while queue := self._first or self._normal or self._long or self._last:
             self._expand(*queue.popleft())
         self.packer.release()
         mark_views(self.nodes, self.arrays)
@@ -111,11 +114,19 @@ class Walk:
         is_long = isinstance(handler, ContainerHandler) and handler.length(obj) >= MIN_LENGTH
         if handler.is_model:
             self._first.append((number, handler))
-        elif handler.is_pickle or (is_long and number > RNG_STATE):
+        elif handler.is_pickle:
             self._last.append((number, handler))
+        elif is_long and number > RNG_STATE:
+            self._long.append((number, handler))
+        elif self.packer.holds_many_in_sequences(obj) and not self._skips_an_item_of(path):
+            self._packed_though_short.add(number)
+            self._long.append((number, handler))
         else:
             self._normal.append((number, handler))
         return number
+
+    def _skips_an_item_of(self, path: str) -> bool:
+        return any(skipped.startswith(f"{path}[") for skipped in self._skipped_paths)
 
     def _choose_handler(self, obj: Any, from_setup: bool) -> Handler:
         handler, overrides = handler_for_type(type(obj)), self._overrides
@@ -135,7 +146,9 @@ class Walk:
         path = node["path"]
         parts: Parts
         try:
-            if number > RNG_STATE and isinstance(handler, ContainerHandler) and should_pack(obj, handler):
+            if isinstance(handler, ContainerHandler) and (
+                number in self._packed_though_short or (number > RNG_STATE and should_pack(obj, handler))
+            ):
                 self._storage_ids = None  # more arrays may have been found since the last container
                 parts, arrays = self.packer.pack(obj, node, handler)
             else:
