@@ -1,49 +1,96 @@
-"""States made of many small objects: a small network saved every step, and a growing replay buffer."""
+"""Many small things: a small network saved every step, a long run, and a growing replay buffer."""
 
 import os
 import pickle
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 import tracemalloc
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from benchmarks.checkpoint_rows import report
 from tune_resume import Loop
 
-SMALL, LARGE, GROWTH_LIMIT = 100_000, 1_000_000, 1.5
+SMALL, LARGE, GROWTH_LIMIT = 50_000, 500_000, 1.5
 
 
-def seconds(action):
+def seconds(action, *arguments):
     started = time.perf_counter()
-    action()
+    action(*arguments)
     return time.perf_counter() - started
 
 
-def synced(folder, write):
-    with open(os.path.join(folder, "peer"), "wb") as file:
+def synced(path, write):
+    with open(path, "wb") as file:
         write(file)
         file.flush()
         os.fsync(file.fileno())
 
 
+def sync(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def bare_save(folder, files):
+    """Only the system calls of a save: write and sync a checkpoint's files, commit, and delete one."""
+    writing, committed = Path(folder, "writing"), Path(folder, "committed")
+    (writing / "tune_resume").mkdir(parents=True)
+    for name, data in files.items():
+        synced(writing / name, lambda file, data=data: file.write(data))
+    sync(writing / "tune_resume"), sync(writing)
+    writing.rename(committed), sync(folder)
+    committed.rename(writing), sync(folder)
+    shutil.rmtree(writing)
+
+
 def small_network(folder):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
-    opt, ours, peer = torch.optim.Adam(model.parameters()), [], []
+    opt, ours, peer, bare = torch.optim.Adam(model.parameters()), [], [], []
     (loop := Loop(folder, model=model, opt=opt)).restore()
-    for _ in range(100):
+
+    def torch_save(file):
+        torch.save([model.state_dict(), opt.state_dict()], file)
+
+    for step in range(200):
         opt.zero_grad()
         model(torch.randn(8, 64)).sum().backward()
         opt.step()
-        ours.append(seconds(lambda: loop.report({})))
-        peer.append(
-            seconds(lambda: synced(folder, lambda f: torch.save([model.state_dict(), opt.state_dict()], f)))
-        )
-    ours, peer = statistics.median(ours), statistics.median(peer)
-    print(f"A small network with Adam: {ours * 1e3:.1f} ms a save; torch.save and fsync {peer * 1e3:.1f} ms")
+        ours.append(seconds(loop.report, {}))
+        peer.append(seconds(synced, Path(folder, "peer"), torch_save))
+        saved = Path(folder, f"checkpoint_{step:06d}")
+        files = {path.relative_to(saved): path.read_bytes() for path in saved.rglob("*") if path.is_file()}
+        bare.append(seconds(bare_save, folder, files))
+    ours, peer, bare = (statistics.median(times) * 1e3 for times in (ours, peer, bare))
+    print(
+        f"A small network with Adam: {ours:.1f} ms a save, {bare:.1f} ms for its system calls alone; "
+        f"torch.save and fsync {peer:.1f} ms"
+    )
+    return "save a small network / torch.save with fsync", ours / peer, 1.5
+
+
+def long_run(folder):
+    """Each step has left an entry in the folder: a sample, or under Tune the step's own checkpoint."""
+    loops, times = {}, {10: [], 10_000: []}
+    for steps in times:
+        (run := Path(folder, str(steps))).mkdir(parents=True)
+        for step in range(steps):
+            (run / f"sample_{step}.png").touch()
+        loops[steps] = Loop(run, weights=np.zeros(100))
+        loops[steps].restore()
+    os.sync()
+    for _ in range(200):
+        for steps, loop in loops.items():
+            times[steps].append(seconds(loop.report, {}))
+    early, late = (statistics.median(each) for each in times.values())
+    return "the save at step 10,000 / at step 10", late / early, 1.2
 
 
 def replay_buffer(folder, count):
@@ -58,7 +105,7 @@ def replay_buffer(folder, count):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     restore = seconds(Loop(folder, buffer=deque()).restore)
-    peer = seconds(lambda: synced(folder, lambda file: pickle.dump(buffer, file)))
+    peer = seconds(synced, Path(folder, "peer"), lambda file: pickle.dump(buffer, file))
     print(
         f"{count:,} transitions: save {save:.2f} s, {peak >> 20} MiB; "
         f"restore {restore:.2f} s; pickle {peer:.2f} s"
@@ -68,13 +115,11 @@ def replay_buffer(folder, count):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        small_network(f"{folder}/network")
+        rows = [small_network(f"{folder}/network"), long_run(f"{folder}/long")]
         small, large = (replay_buffer(f"{folder}/{count}", count) for count in (SMALL, LARGE))
-    ratios = {"time": large[0] / small[0], "memory": large[1] / small[1]}
-    for name, ratio in ratios.items():
-        verdict = "ok" if ratio <= GROWTH_LIMIT else "MISSED"
-        print(f"{name} a transition, large / small: {ratio:.2f} (limit {GROWTH_LIMIT}) {verdict}")
-    return int(max(ratios.values()) > GROWTH_LIMIT)
+    rows.append(("time for a transition, large / small", large[0] / small[0], GROWTH_LIMIT))
+    rows.append(("memory for a transition, large / small", large[1] / small[1], GROWTH_LIMIT))
+    return report(rows)
 
 
 if __name__ == "__main__":

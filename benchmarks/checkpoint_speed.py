@@ -1,7 +1,9 @@
 """Save and restore 384 MiB of weights and Adam moments through Tune's storage, beside stock Ray.
 
-The contenders take turns, and each figure is a median. Restores read from the page cache, into a
-trainable that has just been set up, as after a pause.
+The contenders take turns, and each figure is a median unless it says otherwise. Restores read from the
+page cache, into a trainable that has just been set up. Stock's best round is one in which the allocator
+gives it used memory, which needs no page faults. A pause is what it costs a reused worker to save one
+trial, reset, restore one, and take a first step.
 """
 
 import os
@@ -12,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,20 +24,22 @@ from ray import tune
 from ray.train._internal.storage import StorageContext
 from torch import nn
 
+from benchmarks.checkpoint_rows import report
 from tune_resume import ResumableTrainable
 
-ROUNDS, STATE = 7, 384 << 20
-SAVE_LIMIT, MEMORY_LIMIT, RESTORE_LIMIT = 1.25, 0.10, 0.8
+ROUNDS, LAYERS, STATE = 7, 8, 384 << 20
+SAVE_LIMIT, MEMORY_LIMIT, RESTORE_LIMIT = 1.25, 0.10, 0.7
 
 
 class Training:
     def setup(self, config):
-        self.model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(8)))
+        width = config["width"]
+        self.model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(config["layers"])))
         self.opt = torch.optim.Adam(self.model.parameters())
 
     def step(self):
         self.opt.zero_grad()
-        self.model(torch.randn(2, 2048)).sum().backward()
+        self.model(torch.randn(2, self.config["width"])).sum().backward()
         self.opt.step()
         return {"loss": 0}
 
@@ -56,9 +61,17 @@ class Stock(Training, tune.Trainable):
         self.model.load_state_dict(weights)
         self.opt.load_state_dict(moments)
 
+    def reset_config(self, new_config):
+        self.setup(new_config)
+        return True
 
-def make(cls, folder):
-    return cls(config={}, storage=StorageContext(folder, "experiment", trial_dir_name=cls.__name__))
+
+def storage_of(cls, folder):
+    return StorageContext(folder, "experiment", trial_dir_name=cls.__name__)
+
+
+def make(cls, folder, width=2048, layers=LAYERS):
+    return cls(config={"width": width, "layers": layers}, storage=storage_of(cls, folder))
 
 
 def raw_write(tensors, path):
@@ -84,27 +97,27 @@ def extra_memory(action):
     return max(seen) - seen[0], result
 
 
+def timed(times, action, *arguments):
+    os.sync()  # so that nobody pays for another's unsynced writes
+    started = time.perf_counter()
+    result = action(*arguments)
+    times.append(time.perf_counter() - started)
+    return result
+
+
 def measure(folder):
     seconds = defaultdict(list)
-
-    def timed(name, action, *arguments):
-        os.sync()  # so that nobody pays for another's unsynced writes
-        started = time.perf_counter()
-        result = action(*arguments)
-        seconds[name].append(time.perf_counter() - started)
-        return result
-
     trainables = {"ours": make(Ours, folder), "stock": make(Stock, folder)}
     trainables["ours"].train()
     memory, first = extra_memory(trainables["ours"].save)
     shutil.rmtree(first.checkpoint.path)
     for _ in range(ROUNDS):
-        timed("raw", raw_write, trainables["ours"].tensors(), raw := Path(folder, "raw"))
+        timed(seconds["raw"], raw_write, trainables["ours"].tensors(), raw := Path(folder, "raw"))
         raw.unlink()
         for name, trainable in trainables.items():
             trainable.train()
-            saved = timed(f"{name} save", trainable.save)
-            timed(f"{name} restore", (fresh := make(type(trainable), folder)).restore, saved)
+            saved = timed(seconds[f"{name} save"], trainable.save)
+            timed(seconds[f"{name} restore"], (fresh := make(type(trainable), folder)).restore, saved)
             if not all(torch.equal(*pair) for pair in zip(fresh.tensors(), trainable.tensors(), strict=True)):
                 sys.exit(f"The restored state ({name}) is not the saved one.")
             del fresh
@@ -112,22 +125,47 @@ def measure(folder):
     return seconds, memory
 
 
+def pauses(folder, name, width, layers):
+    trainables = [make(cls, folder, width, layers) for cls in (Ours, Stock)]
+    seconds = {type(trainable): defaultdict(list) for trainable in trainables}
+    for _ in range(ROUNDS):
+        for trainable in trainables:
+            cls = type(trainable)
+            timed(seconds[cls]["step"], trainable.train)
+            saved = timed(seconds[cls]["save"], trainable.save)
+            storage = storage_of(cls, folder)
+            timed(seconds[cls]["reset"], partial(trainable.reset, trainable.config, storage=storage))
+            timed(seconds[cls]["restore"], trainable.restore, saved)
+            timed(seconds[cls]["first step"], trainable.train)
+            shutil.rmtree(saved.checkpoint.path)
+    total = {}
+    for cls, phases in seconds.items():
+        median = {phase: statistics.median(times) * 1e3 for phase, times in phases.items()}
+        print(f"{name}, {cls.__name__}:", ", ".join(f"{phase} {ms:.1f} ms" for phase, ms in median.items()))
+        total[cls] = sum(median.values()) - median["step"]
+    print(
+        f"a pause with {name} / stock's, which syncs and verifies nothing: {total[Ours] / total[Stock]:.2f}"
+    )
+
+
 def main():
     ray.init(address="local", num_cpus=1, include_dashboard=False)
     with tempfile.TemporaryDirectory() as folder:
-        seconds, memory = measure(folder)
+        seconds, memory = measure(f"{folder}/large")
+        pauses(f"{folder}/small_pauses", "96 KiB", width=64, layers=2)
+        pauses(f"{folder}/large_pauses", "192 MiB", width=2048, layers=4)
     ray.shutdown()
     median = {name: statistics.median(values) for name, values in seconds.items()}
+    best = {name: min(values) for name, values in seconds.items()}
     for name, values in seconds.items():
         print(f"{name:14} {median[name]:.3f} s  ({min(values):.3f} to {max(values):.3f})")
     rows = [
         ("save / raw synced write", median["ours save"] / median["raw"], SAVE_LIMIT),
         ("extra memory in a save / state", memory / STATE, MEMORY_LIMIT),
         ("verified restore / stock's", median["ours restore"] / median["stock restore"], RESTORE_LIMIT),
+        ("the same, best round / best round", best["ours restore"] / best["stock restore"], RESTORE_LIMIT),
     ]
-    for name, ratio, limit in rows:
-        print(f"{name}: {ratio:.3f} (limit {limit}) {'ok' if ratio <= limit else 'MISSED'}")
-    return int(any(ratio > limit for _, ratio, limit in rows))
+    return report(rows)
 
 
 if __name__ == "__main__":
