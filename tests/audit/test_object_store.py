@@ -40,5 +40,6 @@ def test_audit_repair_and_gc_on_an_object_store(bucket):
     report = audit(address)
     assert (found(report), report["experiments"][0]["best"]["verified"]) == (set(), True)
     saves = [name for name in (study / f"Train_{WINNER}").names() if "checkpoint" in name]
-    assert saves == ["checkpoint_000002", "damaged_checkpoint_000000"]
+    assert saves == ["checkpoint_000000", "checkpoint_000002", "damaged_checkpoint_000000.txt"]
+    assert found(report, "info") >= {("checkpoint-set-aside", WINNER)}
     assert (study / f"Train_{SECOND}/result.json").exists()

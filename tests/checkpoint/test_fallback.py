@@ -53,14 +53,15 @@ def test_the_newest_is_used_even_if_ray_names_an_older_one(trial):
     assert not resume(trial, newest).is_unknown_to_ray
 
 
-def test_damaged_ones_are_renamed_newest_first_and_their_numbers_are_not_reused(trial):
+def test_damaged_ones_are_set_aside_newest_first_and_their_numbers_are_not_reused(trial):
     intact, changed, cut = (save(trial, iteration) for iteration in (1, 2, 3))
     (changed / "weights").write(b"1235")
     (cut / "weights").write(b"12")
     outcome = resume(trial, cut)
     assert outcome.checkpoint == intact
     assert "is 2 bytes" in outcome.skipped[0] and "has hash" in outcome.skipped[1]
-    assert (trial / "damaged_checkpoint_000002/weights").read() == b"12"
+    kept = trial / "damaged_checkpoint_000002" if trial.backend.renames_folders else cut
+    assert (kept / "weights").read() == b"12"
     assert checkpoints(trial) == [intact] and next_checkpoint(trial).name == "checkpoint_000003"
 
 
@@ -68,9 +69,10 @@ def test_with_none_intact_it_starts_from_step_0_and_says_why(trial):
     (save(trial, 1) / MANIFEST).remove()
     outcome = resume(trial, trial / "checkpoint_000001")
     assert outcome.checkpoint is None
+    done = "renamed to {}" if trial.backend.renames_folders else "marked by {}.txt"
     assert outcome.skipped == [
         "checkpoint_000001 is missing",
-        f"checkpoint_000000/{MANIFEST} is missing (renamed to damaged_checkpoint_000000)",
+        f"checkpoint_000000/{MANIFEST} is missing ({done.format('damaged_checkpoint_000000')})",
     ]
 
 

@@ -118,8 +118,9 @@ def test_on_s3_a_worker_dies_mid_upload_and_then_the_driver_dies(store):
     ]
     done = store.study.run(-9, trainable="ToyWithUpload", faults=faults, every=1, searcher="listed").resume()
     done.assert_ends_right(redone=[(0, 3), (0, 7)]).assert_searcher_heard_all_once()
-    half = done.experiment / done.trials[0]["folder"] / "damaged_checkpoint_000002"
-    assert half.entries(recursive=True) and not (half / "tune_resume/manifest.json").exists()
+    names = (done.experiment / done.trials[0]["folder"]).names()
+    assert "checkpoint_000001" in names and "checkpoint_000003" in names
+    assert not [name for name in names if "checkpoint_000002" in name], "the killed upload is still there"
     assert done.audit()[0] == 0
 
 

@@ -5,6 +5,7 @@ import pytest
 from pyarrow import fs
 
 from tune_resume import StorageUnavailable
+from tune_resume.storage import local
 from tune_resume.storage import path as path_module
 from tune_resume.storage.path import StoragePath, stays_inside, without_retries
 
@@ -58,7 +59,7 @@ def test_a_transient_error_is_retried_with_growing_pauses(folder, pauses):
 def test_remote_storage_is_retried_for_longer(folder, pauses):
     with pytest.raises(StorageUnavailable, match="No checkpoint was marked as corrupt"):
         folder.with_retries(fail)
-    limit_s = 1 if folder.backend.has_os_paths else 300
+    limit_s = local.RETRY_S if folder.backend.has_os_paths else 300
     assert limit_s < sum(pauses) <= limit_s + 5
 
 
@@ -78,4 +79,7 @@ def test_retries_can_be_turned_off_for_a_while(folder, pauses):
 
 def test_only_a_relative_path_with_no_parent_step_stays_inside():
     assert stays_inside("a/b.txt")
-    assert not any(map(stays_inside, ["", "/a", "../a", "a/../../b", "a\\..\\..\\b", "C:a"]))
+    assert not any(
+        map(stays_inside, ["", "/a", "../a", "a/../../b", "a\\..\\..\\b", "C:/a", "//host/share/a"])
+    )
+    assert stays_inside("w:0.npy") == (os.name != "nt")  # there, it is a file on drive W

@@ -6,10 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tune_resume.checkpoint.history import Identity, checkpoint_number, checkpoints, damaged_path
+from tune_resume.checkpoint.history import (
+    Identity,
+    checkpoint_number,
+    checkpoints,
+    is_unfinished_upload,
+    set_aside,
+)
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
 from tune_resume.checkpoint.verify import find_damage
-from tune_resume.errors import CheckpointDamaged
+from tune_resume.errors import CheckpointDamaged, StorageUnavailable
 from tune_resume.storage.configs import changed_keys
 from tune_resume.storage.path import StoragePath
 
@@ -44,6 +50,7 @@ class CheckpointSelector:
         self._folder = folder
         self._identity = identity
         self._config = config
+        self.unfinished: list[StoragePath] = []  # uploads that `load_newest_intact` passed over
         # Ray's checkpoint is either this trial's own, or another trial's that this one is to copy.
         self._recorded: StoragePath | None = None
         self._other_trials: StoragePath | None = None
@@ -89,9 +96,10 @@ class CheckpointSelector:
             try:
                 manifest = _load_with_recheck(load_if_own, checkpoint)
             except CheckpointDamaged as error:
-                renamed = damaged_path(checkpoint)
-                checkpoint.move_to(renamed)
-                skipped.append(f"{error} (renamed to {renamed.name})")
+                if _number(checkpoint) > recorded_number and is_unfinished_upload(checkpoint):
+                    self.unfinished.append(checkpoint)
+                else:
+                    skipped.append(f"{error} ({_try_to_set_aside(checkpoint, error)})")
                 continue
             is_unknown_to_ray = _number(checkpoint) > recorded_number
             return RestoreOutcome(checkpoint, manifest, is_unknown_to_ray=is_unknown_to_ray, skipped=skipped)
@@ -123,6 +131,14 @@ class CheckpointSelector:
         if manifest is None:  # the other trial may have deleted it since
             return newest.origin["path"] == str(checkpoint)
         return newest.origin["id"] == manifest.id
+
+
+def _try_to_set_aside(checkpoint: StoragePath, damage: CheckpointDamaged) -> str:
+    """The one before it is loaded even from a folder that cannot be written."""
+    try:
+        return set_aside(checkpoint, str(damage))
+    except StorageUnavailable as error:
+        return f"left as it is: {error.__cause__}"
 
 
 def _number(checkpoint: StoragePath | None) -> int:

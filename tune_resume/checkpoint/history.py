@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import re
 import uuid
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 
 from tune_resume.checkpoint.manifest import AUTOMATIC, RAY_METADATA_KEYS, Manifest, read_manifest
-from tune_resume.errors import CheckpointDamaged
+from tune_resume.errors import CheckpointDamaged, StorageUnavailable
 from tune_resume.log import logger
-from tune_resume.storage.layout import DAMAGED_PREFIX, IDENTITY, MANIFEST, PACKAGE_DIR, RAY_METADATA
+from tune_resume.storage.layout import (
+    DAMAGE_NOTE,
+    DAMAGED_PREFIX,
+    IDENTITY,
+    MANIFEST,
+    PACKAGE_DIR,
+    RAY_METADATA,
+)
+from tune_resume.storage.local import is_out_of_space
 from tune_resume.storage.path import ABSENT, TEMPORARY_PREFIX, StoragePath
 from tune_resume.storage.records import (
     ChecksumError,
@@ -19,6 +28,7 @@ from tune_resume.storage.records import (
     field_names,
     refuse_unknown,
 )
+from tune_resume.storage.unfit import refuse_unfit_store
 
 AUTOMATIC_SAVES_KEPT = 2  # so that there is one to fall back on
 _CHECKPOINT_NAME = re.compile(rf"(?P<damaged>{DAMAGED_PREFIX})?checkpoint_(?P<number>\d+)")
@@ -58,6 +68,7 @@ def ensure_identity(trial: StoragePath, trial_id: str) -> Identity:
     """The trial's identity, which is written on first use."""
     stored = read_identity(trial)
     if stored is None:
+        refuse_unfit_store(trial)
         identity = _identity_from_checkpoints(trial, trial_id)
     elif stored.trial_id != trial_id:
         identity = Identity(trial_id, uuid.uuid4().hex)
@@ -93,14 +104,19 @@ def checkpoint_number(name: str) -> int | None:
 
 
 def checkpoints(trial: StoragePath) -> list[StoragePath]:
-    """The folders that are named like checkpoints, newest first."""
+    """The folders that are named like checkpoints, newest first, but none that was set aside."""
     numbers = {}
-    for name in trial.names():
+    names = set(trial.names())
+    for name in sorted(names):
         number = checkpoint_number(name)
-        if number is not None:
+        if number is not None and not has_damage_note(name, names):
             numbers[name] = number
     newest_first = sorted(numbers, key=lambda name: numbers[name], reverse=True)
     return [trial / name for name in newest_first]
+
+
+def has_damage_note(checkpoint_name: str, names_in_trial: Container[str]) -> bool:
+    return DAMAGE_NOTE.format(checkpoint=checkpoint_name) in names_in_trial
 
 
 def newest_if_trial_folder(path: StoragePath) -> StoragePath:
@@ -140,12 +156,65 @@ def damaged_path(checkpoint: StoragePath) -> StoragePath:
     return checkpoint.parent / name
 
 
+def set_aside(checkpoint: StoragePath, problem: str, renamed: StoragePath | None = None) -> str:
+    """Take a damaged checkpoint out of use, and keep its files. Returns what was done, for a message.
+
+    An object store moves a file by copying it, which S3 refuses above 5 GiB. So there, and where a rename
+    is blocked, a note is put beside the checkpoint.
+    """
+    if checkpoint.backend.renames_folders:
+        renamed = renamed or damaged_path(checkpoint)
+        with suppress(StorageUnavailable):
+            checkpoint.move_to(renamed)
+            return f"renamed to {renamed.name}"
+    note = checkpoint.parent / DAMAGE_NOTE.format(checkpoint=checkpoint.name)
+    note.write(f"{problem}\nResumes pass over {checkpoint.name} while this file is here.\n".encode())
+    return f"marked by {note.name}"
+
+
+def is_unfinished_upload(checkpoint: StoragePath) -> bool:
+    """Whether this package began to save it on an object store, and wrote neither of the last two files."""
+    if checkpoint.backend.renames_folders:
+        return False
+    names = checkpoint.names()
+    is_ours = not names or PACKAGE_DIR in names
+    return is_ours and RAY_METADATA not in names and not (checkpoint / MANIFEST).exists()
+
+
+def temporary_folders(trial: StoragePath) -> list[StoragePath]:
+    """The folders of saves and deletions that are under way, or that a kill has left."""
+    folders = (entry.base_name for entry in trial.entries() if not entry.is_file)
+    return [trial / name for name in folders if name.startswith(TEMPORARY_PREFIX)]
+
+
+def remove_leftovers(folders: Iterable[StoragePath]) -> None:
+    """Delete what killed saves have left. An upload that has been committed since stays."""
+    for folder in folders:
+        with _warning_if_not_deleted(folder):
+            if folder.name.startswith(TEMPORARY_PREFIX) or is_unfinished_upload(folder):
+                folder.remove()
+
+
+@contextmanager
+def _warning_if_not_deleted(folder: StoragePath) -> Iterator[None]:
+    try:
+        yield
+    except StorageUnavailable as error:
+        logger.warning(
+            "%s is no longer needed, but could not be deleted (%s). Training goes on. If another program has "
+            "one of its files open, close it; `python -m tune_resume gc` frees the space.",
+            folder,
+            error.__cause__,
+        )
+
+
 def prune_automatic_saves(trial: StoragePath) -> None:
     """After a save, delete older automatic saves. Ray does not know of them, so it never would."""
     older = checkpoints(trial)[AUTOMATIC_SAVES_KEPT:]
     # Each save moves a checkpoint down the list by one, so there is no need to read every manifest.
     for checkpoint in older[:2]:
-        with suppress(CheckpointDamaged):  # it stays, for the audit to report
+        # A damaged one stays, for the audit to report.
+        with suppress(CheckpointDamaged), _warning_if_not_deleted(checkpoint):
             if read_manifest(checkpoint).reason == AUTOMATIC:
                 discard(checkpoint)
 
@@ -154,8 +223,12 @@ def discard(checkpoint: StoragePath) -> None:
     """Delete a checkpoint. Its commit is undone first, so that a kill midway leaves no damaged one."""
     if checkpoint.backend.renames_folders:
         renamed = checkpoint.parent / f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}"
-        checkpoint.move_to(renamed)
-        renamed.remove()
+        try:
+            checkpoint.move_to(renamed)
+            checkpoint = renamed
+        except StorageUnavailable as error:
+            if not is_out_of_space(error):  # on a full disk even a rename can fail, and deleting must go on
+                raise
     else:
         (checkpoint / MANIFEST).remove()
-        checkpoint.remove()
+    checkpoint.remove()

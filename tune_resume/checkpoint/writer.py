@@ -21,9 +21,9 @@ import xxhash
 
 from tune_resume.checkpoint.manifest import RAY_METADATA_KEYS, FileEntry, Manifest
 from tune_resume.checkpoint.verify import BLOCK, check_file, hash_file
-from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR, RAY_METADATA
+from tune_resume.storage.layout import MANIFEST, PACKAGE_DIR, RAY_METADATA, SAVE_BEGUN
 from tune_resume.storage.local import sync_folder
-from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath
+from tune_resume.storage.path import TEMPORARY_PREFIX, StoragePath, stays_inside
 
 # Gives a file's bytes piece by piece, so that they need not be joined in memory. A retry calls it again.
 Chunks = Callable[[], Iterable[bytes | memoryview]]
@@ -80,6 +80,12 @@ class CheckpointWriter:
         name = path.relative_to(self.folder).as_posix()
         if name == RAY_METADATA:  # `commit` writes it
             return
+        if not stays_inside(name):
+            raise ValueError(
+                f"On Windows, {name!r} would lead out of the checkpoint. Save under another name."
+            )
+        if not self._commits_by_rename and not self._files:
+            (self._target / SAVE_BEGUN).write(b"")  # so that a resume knows a killed upload for its own
         self._files[name] = FileEntry(path.stat().st_size, hash_file(StoragePath.at(path)))
         if self._commits_by_rename:
             mode = "rb" if os.name == "posix" else "rb+"  # Windows syncs only a file that is open for writing
@@ -104,7 +110,8 @@ class CheckpointWriter:
         elif self._pool is not None and is_input:
             is_missing_or_damaged = check_file(self._pool / entry.hash, entry) is not None
             if is_missing_or_damaged:
-                self._write(self._pool / entry.hash, chunks)
+                # Another trial may be reading it, or have written it meanwhile.
+                (self._pool / entry.hash).write_chunks(chunks)
             entry = replace(entry, pooled=True)
         else:
             entry = self._write(self._destination(name), chunks)
@@ -121,8 +128,10 @@ class CheckpointWriter:
         for key in RAY_METADATA_KEYS:
             metadata[key] = getattr(manifest, key)
         self._write(self._destination(RAY_METADATA), lambda: [json.dumps(metadata).encode()])
-        self._write(self._destination(MANIFEST), lambda: [manifest.to_bytes()])
-        if self._commits_by_rename:
+        if not self._commits_by_rename:
+            (self._target / MANIFEST).write(manifest.to_bytes())
+        else:
+            self._write(self._destination(MANIFEST), lambda: [manifest.to_bytes()])
             for parent, _, _ in os.walk(self.folder):
                 sync_folder(parent)
             with suppress(FileNotFoundError):

@@ -7,14 +7,17 @@ from dataclasses import dataclass, field
 from tune_resume.audit.checks.report import Report
 from tune_resume.audit.read.experiment import Experiment
 from tune_resume.audit.read.files import CommandError
+from tune_resume.errors import StorageUnavailable
 from tune_resume.experiment.lease import Lease, live_driver
 from tune_resume.storage.layout import PACKAGE_DIR
+from tune_resume.storage.local import is_out_of_space
+from tune_resume.storage.path import StoragePath
 
 
 @dataclass(frozen=True)
 class Step:
     description: str
-    run: Callable[[], None]
+    run: Callable[[], object]
     bytes_freed: int = 0
 
 
@@ -38,12 +41,23 @@ class Plan:
         if not self.steps:
             return
         with ExitStack() as leases:
-            for experiment in self.report.experiments:
-                if experiment.package_files.files:
-                    leases.enter_context(Lease(experiment.folder))  # so that no resume starts meanwhile
+            # The leases keep a resume from starting meanwhile.
+            unleased = [each.folder for each in self.report.experiments if each.package_files.files]
             for step in self.steps:
+                unleased = [folder for folder in unleased if not _take_lease(folder, leases)]
                 step.run()
                 yield step
+
+
+def _take_lease(folder: StoragePath, leases: ExitStack) -> bool:
+    """False if no driver is running but the disk has no room for a lease, which deleting may change."""
+    try:
+        leases.enter_context(Lease(folder))
+    except StorageUnavailable as error:
+        if not is_out_of_space(error):
+            raise
+        return False
+    return True
 
 
 def _refuse_if_running(experiment: Experiment) -> None:
@@ -58,6 +72,6 @@ def _refuse_if_running(experiment: Experiment) -> None:
         )
     driver = experiment.running_driver
     if not driver and experiment.is_single_trial:
-        driver = live_driver(experiment.folder.parent)
+        driver = live_driver(experiment.folder.parent, wait=True)
     if driver:
         raise CommandError(f"{experiment.folder} is in use by {driver}. Wait for the run, or end it first.")

@@ -12,10 +12,10 @@ from tune_resume.audit.read.driver_files import driver_file_kind
 from tune_resume.audit.read.experiment import Experiment
 from tune_resume.audit.read.files import join_path
 from tune_resume.audit.read.trial import Trial
-from tune_resume.checkpoint.history import damaged_path
+from tune_resume.checkpoint.history import damaged_path, set_aside
 from tune_resume.experiment.ray_files import SNAPSHOT_PREFIX, TUNER
 from tune_resume.maintenance.plan import Plan, Step
-from tune_resume.storage.layout import PACKAGE_DIR
+from tune_resume.storage.layout import DAMAGE_NOTE, PACKAGE_DIR
 from tune_resume.storage.path import StoragePath
 
 
@@ -23,7 +23,7 @@ def plan_repair(report: Report) -> Plan:
     plan = Plan(report)
     for experiment in report.experiments:
         for trial in experiment.trials:
-            plan.steps += _rename_bad_checkpoints(trial)
+            plan.steps += _set_bad_checkpoints_aside(trial)
         driver_repair = _DriverFileRepair(experiment)
         plan.steps += driver_repair.steps()
         plan.notes += driver_repair.notes()
@@ -33,7 +33,7 @@ def plan_repair(report: Report) -> Plan:
     return plan
 
 
-def _rename_bad_checkpoints(trial: Trial) -> Iterator[Step]:
+def _set_bad_checkpoints_aside(trial: Trial) -> Iterator[Step]:
     usable = trial.newest_usable_checkpoint
     remaining = f"The trial's newest intact one is {usable.name}." if usable else "No intact one is left."
     for checkpoint in trial.checkpoints:
@@ -41,8 +41,12 @@ def _rename_bad_checkpoints(trial: Trial) -> Iterator[Step]:
             source = trial.folder / checkpoint.name
             target = damaged_path(source)
             path = join_path(trial.relative_path, checkpoint.name)
-            description = f"rename {path} to {target.name}: {checkpoint.problem}. {remaining}"
-            yield Step(description, partial(source.move_to, target))
+            if source.backend.renames_folders:
+                action = f"rename {path} to {target.name}"
+            else:
+                action = f"mark {path} with {DAMAGE_NOTE.format(checkpoint=checkpoint.name)}"
+            description = f"{action}: {checkpoint.problem}. {remaining}"
+            yield Step(description, partial(set_aside, source, checkpoint.problem, target))
 
 
 class _DriverFileRepair:

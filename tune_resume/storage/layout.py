@@ -14,7 +14,9 @@ POOL = f"{PACKAGE_DIR}/pool"
 # In a trial's folder
 IDENTITY = "tune_resume_trial.json"
 DAMAGED_PREFIX = "damaged_"
+DAMAGE_NOTE = DAMAGED_PREFIX + "{checkpoint}.txt"  # beside a damaged checkpoint that was not renamed
 
 # In a checkpoint, whose top level belongs to the user's own `save_checkpoint`
 MANIFEST = f"{PACKAGE_DIR}/manifest.json"
+SAVE_BEGUN = f"{PACKAGE_DIR}/begun"  # on an object store, goes before the user's files
 RAY_METADATA = ".metadata.json"

@@ -12,7 +12,9 @@ from typing import BinaryIO
 from tune_resume.errors import StorageUnavailable
 from tune_resume.storage.backend import TEMPORARY_PREFIX, Backend, Fill
 
-RETRY_S = 1.0
+# On Windows, a scanner or an indexer that opens a new file blocks its rename for a while.
+RETRY_S = 5.0 if os.name == "nt" else 1.0
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # What fsync gives for a folder where the file system cannot sync one, as on VirtualBox shares and CIFS.
 _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS)
 
@@ -73,13 +75,20 @@ class LocalDisk(Backend):
         sync_folder(folder.parent)
 
     def move(self, source: str, target: str) -> None:
+        rename = os.rename if os.path.isdir(source) else os.replace  # Windows replaces only files
+        rename(source, target)
         try:
-            os.replace(source, target)
-        except FileNotFoundError:
-            # The attempt before may have renamed it, and then failed to sync the folder.
-            if not os.path.lexists(target):
-                raise
-        sync_folder(os.path.dirname(target))
+            sync_folder(os.path.dirname(target))
+        except OSError as error:  # not one to try again: the source is gone
+            raise StorageUnavailable(
+                f"{target} was written, but could not be synced to the disk: {error}. Check the disk, then "
+                "resume."
+            ) from error
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    """Whether a full disk or quota caused this error."""
+    return any(getattr(each, "errno", None) in _OUT_OF_SPACE for each in (error, error.__cause__))
 
 
 def sync_folder(path: str | os.PathLike[str]) -> None:

@@ -7,11 +7,11 @@ import posixpath
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from pyarrow import fs as arrow
 
@@ -19,7 +19,7 @@ from tune_resume.errors import StorageUnavailable
 from tune_resume.storage.backend import ABSENT as ABSENT
 from tune_resume.storage.backend import TEMPORARY_PREFIX as TEMPORARY_PREFIX
 from tune_resume.storage.backend import Backend
-from tune_resume.storage.local import LocalDisk
+from tune_resume.storage.local import LocalDisk, is_out_of_space
 from tune_resume.storage.object_store import ObjectStore
 
 T = TypeVar("T")
@@ -89,6 +89,11 @@ class StoragePath:
             except OSError as error:
                 if _retries_are_off.is_set():
                     raise
+                if is_out_of_space(error):
+                    raise StorageUnavailable(
+                        f"There is no room to write {self}: {error}. Free some space, as with "
+                        "`python -m tune_resume gc`, then resume."
+                    ) from error
                 if time.monotonic() > deadline:
                     raise StorageUnavailable(
                         f"{self} kept failing for {limit_s:g} s: {error}. No checkpoint was marked as "
@@ -119,8 +124,17 @@ class StoragePath:
 
     def write(self, data: bytes) -> None:
         """Replace the file durably: a reader sees the old bytes or the new, never a mix."""
+        self.write_chunks(lambda: [data])
+
+    def write_chunks(self, chunks: Callable[[], Iterable[bytes | memoryview]]) -> None:
+        """As `write`, for bytes that come piece by piece. A retry calls `chunks` again."""
+
+        def fill(stream: BinaryIO) -> None:
+            for chunk in chunks():
+                stream.write(chunk)
+
         self.parent.make_folder()
-        self.with_retries(lambda: self.backend.replace(self.path, lambda stream: stream.write(data)))
+        self.with_retries(lambda: self.backend.replace(self.path, fill))
 
     def append(self, offset: int, data: bytes) -> None:
         """Add to a file whose good bytes end at `offset`, durably. The back end must have `can_append`."""
@@ -162,6 +176,7 @@ class StoragePath:
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a relative path that was read from a file stays inside its folder, on any system."""
+    """Whether a relative path that was read from a file stays inside its folder."""
     path = PureWindowsPath(name)  # it understands both kinds of slash, and drive letters
-    return bool(path.parts) and not path.anchor and ".." not in path.parts
+    is_on_another_drive = bool(path.drive) and os.name == "nt"  # elsewhere, "w:0.npy" is only a name
+    return bool(path.parts) and not path.root and not is_on_another_drive and ".." not in path.parts

@@ -16,6 +16,8 @@ from tune_resume.checkpoint.history import (
     ensure_identity,
     next_checkpoint,
     predates_package,
+    remove_leftovers,
+    temporary_folders,
 )
 from tune_resume.checkpoint.manifest import ASKED, AUTOMATIC, Manifest
 from tune_resume.errors import CannotResume, CheckpointDamaged
@@ -63,6 +65,7 @@ class TrialCheckpointer:
         self._next_number: int | None = None  # that a save may get, if no one else saves in the folder
         self._reserved_keys = ReservedKeys()
         self._skipped_in_preview: list[str] = []
+        self._leftovers: list[StoragePath] = []  # of killed saves, as `resume` found them
         self._mark_saved(0)
 
     def add_result_keys(self, result: dict[str, Any], redelivered: bool = False) -> dict[str, Any]:
@@ -99,9 +102,17 @@ class TrialCheckpointer:
         self.saver.wait()  # a background save takes its number only when it commits
         target = next_checkpoint(self.folder, rays_highest_number)
         self._refuse_if_another_saved(target)
+        self.remove_leftovers()
         self.save(target, progress, reason, background)
         self._mark_saved(progress.iteration)
         return target
+
+    def remove_leftovers(self) -> None:
+        """Not part of `resume`: a process that only restores may be looking at another's save under way."""
+        if self._leftovers:
+            self.saver.wait()
+            remove_leftovers(self._leftovers)
+            self._leftovers = []
 
     def expect_to_be_the_only_writer(self) -> None:
         """From now on, refuse to save after a checkpoint that something else has put in the folder."""
@@ -172,7 +183,10 @@ class TrialCheckpointer:
 
         `rays_checkpoint` is the one that Ray's records name, if any. It may be stale, or another trial's.
         """
-        outcome = self._selector(rays_checkpoint).load_newest_intact(self._load_verified)
+        assert self.folder
+        selector = self._selector(rays_checkpoint)
+        outcome = selector.load_newest_intact(self._load_verified)
+        self._leftovers = selector.unfinished + temporary_folders(self.folder)
         outcome.skipped = self._skipped_in_preview or outcome.skipped
         self.unreported_result = None
         self.resumed_from = outcome.manifest

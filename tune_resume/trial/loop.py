@@ -243,6 +243,7 @@ class BaseLoop:
         if own_folder:
             self._lease.refuse_if_held(own_folder)
         self.restore()
+        self._checkpointer.remove_leftovers()
         if count is not None and self.iteration >= count:
             if self._open_step is None:  # a half-done step must not be saved
                 self._save_unsaved_steps()

@@ -124,20 +124,21 @@ def _check_newest_checkpoint_exists(trial: Trial, context: Context) -> Iterator[
     if any(number is not None and number >= newest for number in numbers):
         return
     name = f"checkpoint_{newest:06d}"
-    was_renamed = any(checkpoint.name.startswith(DAMAGED_PREFIX + name) for checkpoint in trial.checkpoints)
+    entries = (*trial.listing.folders, *trial.listing.files)
+    set_aside_as = next((entry for entry in entries if entry.startswith(DAMAGED_PREFIX + name)), None)
     if context.was_stopped_early(trial):
         cause = Cause.STOPPED_TRIAL_LOST_CHECKPOINT
     elif trial.identity and trial.status != "TERMINATED" and not context.is_left_out_of_resume(trial):
         cause = Cause.UNFINISHED_TRIAL_LOST_CHECKPOINT
-    elif was_renamed:
+    elif set_aside_as:
         cause = Cause.LAST_CHECKPOINT_MARKED_DAMAGED
     else:
         cause = Cause.CHECKPOINT_MISSING
     usable = trial.newest_usable_checkpoint
     remaining = f"the newest left is {usable.name}" if usable else "none is left"
     if cause is Cause.LAST_CHECKPOINT_MARKED_DAMAGED:
-        yield Problem(cause, name, f"Checkpoint {newest} was renamed to {DAMAGED_PREFIX}{name}; {remaining}")
-    elif not was_renamed:  # a renamed one has a finding of its own
+        yield Problem(cause, name, f"Checkpoint {newest} was set aside ({set_aside_as}); {remaining}")
+    elif not set_aside_as:  # one that was set aside has a finding of its own
         yield Problem(cause, name, f"Checkpoint {newest} was saved, but is not in the folder; {remaining}")
 
 

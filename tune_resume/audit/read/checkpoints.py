@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from tune_resume.audit.read.field_types import check_field_types
 from tune_resume.audit.read.files import ACCESS_ERRORS, Listing, Malformed, describe_error, list_tree
-from tune_resume.checkpoint.history import Identity, checkpoint_number
+from tune_resume.checkpoint.history import Identity, checkpoint_number, has_damage_note
 from tune_resume.checkpoint.manifest import Manifest, read_manifest
 from tune_resume.checkpoint.verify import find_damage
 from tune_resume.errors import CheckpointDamaged, UnsupportedVersion
@@ -30,7 +30,7 @@ class Condition(Enum):
     TOO_NEW = auto()
     HAS_BAD_LINK = auto()
     # The rest are folders that a trial never restores from.
-    MARKED_DAMAGED = auto()  # renamed to damaged_checkpoint_*
+    MARKED_DAMAGED = auto()  # renamed to damaged_checkpoint_*, or with a note of that name beside it
     SAVE_UNFINISHED = auto()
     SAVE_FAILED = auto()
     RESTORE_FAILED = auto()
@@ -98,7 +98,9 @@ def read_checkpoint(
     try:
         contents = list_tree(folder, root)
         info.size = sum(contents.files.values())
-        if info.number is None:
+        if has_damage_note(info.name, trial.listing.files):
+            info.condition, info.number = Condition.MARKED_DAMAGED, None
+        elif info.number is None:
             info.condition, info.problem = _classify_leftover(info.name, contents)
         elif contents.bad_links:
             info.condition, info.problem = Condition.HAS_BAD_LINK, f"{info.name}/{contents.bad_links[0]}"

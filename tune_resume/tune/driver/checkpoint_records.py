@@ -6,7 +6,7 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.result import EPISODES_TOTAL, TIME_TOTAL_S, TIMESTEPS_TOTAL, TRAINING_ITERATION
 
-from tune_resume.checkpoint.history import checkpoint_number
+from tune_resume.checkpoint.history import checkpoint_number, has_damage_note
 from tune_resume.storage.path import StoragePath
 from tune_resume.tune.driver.trials import last_result
 from tune_resume.tune.private.checkpoints import path_of, training_result
@@ -57,20 +57,26 @@ def forget_latest_if_missing(trial: Trial) -> str | None:
     return f"{name} is missing, so it resumes from the newest of its own that is left, if any"
 
 
+def stored_names(trial: Trial) -> list[str]:
+    """What the trial's folder holds, but for checkpoints that were set aside as damaged."""
+    names = set(folder_of(trial).names())
+    return sorted(name for name in names if not has_damage_note(name, names))
+
+
 def forget_all_missing(trial: Trial) -> None:
-    present = set(folder_of(trial).names())
+    present = set(stored_names(trial))
     forget_checkpoints(
         trial, [known for known in known_checkpoints(trial) if path_of(known).name not in present]
     )
 
 
-def register(trial: Trial, results: Mapping[str, dict[str, Any]], stored_names: Iterable[str]) -> None:
+def register(trial: Trial, results: Mapping[str, dict[str, Any]], names: Iterable[str]) -> None:
     """Tell Ray of checkpoints that its snapshot lacks, given the result of each by name."""
     if results:
         forget_all_missing(trial)  # or `num_to_keep` would count them
     for name, result in results.items():
         trial.on_checkpoint(training_result(folder_of(trial) / name, result))
-    for name in stored_names:
+    for name in names:
         _number_next_after(trial, name)
 
 

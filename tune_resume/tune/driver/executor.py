@@ -164,7 +164,7 @@ class Executor:
 
     def _read_log(self, trial: Trial) -> TrialLog:
         rows = apply_logged_results(trial, self._syncer.fetch_logs(trial.relative_logdir))
-        stored_names = checkpoint_records.folder_of(trial).names()
+        stored_names = checkpoint_records.stored_names(trial)
         self._logs[trial.trial_id] = rows, stored_names
         return TrialLog(
             rows=[flatten_dict(row) for row in rows],

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tune_resume.experiment import driver_files
 from tune_resume.experiment.ray_files import ERRORS, PARAMS, PROGRESS, RESULTS, SNAPSHOT_PREFIX, TUNER
+from tune_resume.log import logger
 from tune_resume.storage.path import ABSENT, StoragePath
 
 LOGS = (RESULTS, PROGRESS, ERRORS)  # these only grow
@@ -24,6 +25,8 @@ class DriverFileSyncer:
         # What is staged already came from storage, or is an earlier driver's and may be stale.
         self._published = {name: self._version(name) for name in self._staged_names()}
         self._tuner = {TUNER: (experiment / TUNER).read()} if (experiment / TUNER).exists() else {}
+        # For each file that another program holds: what should be in it by now.
+        self._held: dict[str, bytes] = {}
         self.snapshots_stored = 0
 
     def sync_up(self, *_: object) -> bool:
@@ -86,9 +89,38 @@ class DriverFileSyncer:
         staged, stored = self._staging / name, self._experiment / name
         if not stored.backend.can_append or "/" not in name:
             stored.write(staged.read_bytes())
-        else:
-            stored.with_retries(lambda: _copy_trial_file(staged, stored))
-        self._published[name] = version
+            self._published[name] = version
+        elif stored.with_retries(lambda: self._copy_unless_held(name)):
+            self._published[name] = version
+
+    def _copy_unless_held(self, name: str) -> bool:
+        """Windows lets no one write to a file that a program such as Excel has open."""
+        staged, stored = self._staging / name, self._experiment / name
+        if name in self._held and staged.name in LOGS:
+            _restore_unpublished_rows(staged, self._held[name], stored.info().size or 0)
+        try:
+            _copy_trial_file(staged, stored)
+        except PermissionError as error:
+            if not stored.exists():  # then it is the folder that cannot be written
+                raise
+            if name not in self._held:
+                logger.warning(
+                    "%s cannot be written, probably since another program has it open (%s). The search goes "
+                    "on. Close the file before the search ends, and it catches up.",
+                    stored,
+                    error.strerror,
+                )
+            self._held[name] = staged.read_bytes() if staged.name in LOGS else b""
+            return False
+        self._held.pop(name, None)
+        return True
+
+
+def _restore_unpublished_rows(staged: Path, earlier: bytes, stored_size: int) -> None:
+    """If the trial has started again, Ray has replaced the staged log, `earlier`, with the stored one."""
+    present = staged.read_bytes()
+    if not present.startswith(earlier):
+        staged.write_bytes(earlier + present[stored_size:])
 
 
 def _copy_trial_file(staged: Path, stored: StoragePath) -> None:
