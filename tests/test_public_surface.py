@@ -53,6 +53,7 @@ OLD_MODULES = {
 }
 OPTIONS = {"not_saved": (), "allow_missing": (), "seed": None, "save_every_s": 300, "actor_timeout_s": 60}
 FLAGS = {
+    "status": "--json --watch",
     "": "--version",
     "audit": "--metric --mode --quick --json --html",
     "repair": "--apply",

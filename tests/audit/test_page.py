@@ -51,6 +51,8 @@ def test_curves_rungs_brackets_and_timeline(show, tmp_path):
     assert page.locator("#curves .rung").count() == 3
     rungs = page.locator("#brackets .rungs > div")
     assert [rung.locator("tr.promoted").count() for rung in rungs.all()] == [3, 1, 0]
+    progress = page.locator("#brackets summary").inner_text().replace("→", "->")
+    assert "9/9 at 1 -> 3/3 at 3 -> 1/1 at 9" in progress and f"led by {WINNER}" in progress
     assert "the best 3 of 9 are promoted" in rungs.first.inner_text()
     assert "dropped: 3 already ahead" in rungs.first.inner_text()
     assert page.locator("#timeline .mark.pause").count() > 0

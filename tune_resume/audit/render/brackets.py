@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tune_resume.audit.read.experiment import Experiment
+from tune_resume.audit.read.rungs import bracket_progress
 from tune_resume.search.hyperband.bracket import Bracket, BracketEntry
 from tune_resume.search.hyperband.state import HyperBandState
 from tune_resume.search.journal_events import JournalEvent, Replaced, RungDecision
@@ -22,10 +23,16 @@ def bracket_data(experiment: Experiment) -> dict[str, Any]:
         rung_iterations = {time for bracket in search.brackets for time in bracket.spec.times}
     else:  # curves are drawn by iteration, so mark the iterations at which trials reached a rung
         rung_iterations = {score.iteration for entry in search.entries.values() for score in entry.scores}
+    progress = bracket_progress(search, None, times={})
     return {
         "brackets": [
-            [_rung_data(search, bracket, rung, ranks) for rung in range(len(bracket.rungs))]
-            for bracket in search.brackets
+            {
+                "progress": str(each),
+                "leader": each.leader,
+                "score": each.score,
+                "rungs": [_rung_data(search, bracket, rung, ranks) for rung in range(len(bracket.rungs))],
+            }
+            for bracket, each in zip(search.brackets, progress, strict=True)
         ],
         "rungs": sorted(rung_iterations),
         "unit": unit,

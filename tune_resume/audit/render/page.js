@@ -47,7 +47,7 @@ function findings() {
     el("summary", {}, el("b", { class: cause.severity }, `${cause.severity} · ${cause.code} `),
       cause.title, el("span", { class: "soft" }, ` (${cause.findings.length})`)),
     el("ul", { class: "scroll" }, cause.findings.map(([id, path, message]) =>
-      el("li", { title: path }, id ? trialButton(id) : path, " ", message))),
+      el("li", { title: path }, id ? trialButton(id) : path !== "." && path, " ", message))),
     cause.fix !== "Nothing." && el("p", { class: "fix" }, el("b", {}, "What to do: "), cause.fix),
   ));
   return section("findings", "Findings", causes.length ? causes : note("Nothing was found."));
@@ -121,20 +121,19 @@ function timeline({ trials }) {
 
 function brackets({ brackets, unit, metric, trials }) {
   if (!brackets.length) return section("brackets", "Brackets", note("Only SafeBOHB and SafeHyperBand record theirs."));
-  const winning = Math.max(0, brackets.findIndex((rungs) => rungs[0].entries.some((entry) => entry.id === trials[0].id)));
-  const leader = (rungs) => rungs.findLast((rung) => rung.entries.length)?.entries[0];
+  const winning = Math.max(0, brackets.findIndex(({ rungs }) => rungs[0].entries.some((entry) => entry.id === trials[0].id)));
   const rung = ({ time, promotions, entries }) => el(
     "div", {}, el("h3", {}, `At ${time}`,
       el("span", { class: "soft" }, promotions ? ` · the best ${promotions} of ${entries.length} are promoted` : " · the last rung")),
     el("div", { class: "scroll" }, el("table", {}, row("th", ["trial", metric, "decision"]), entries.map((entry) =>
       row("td", [trialButton(entry.id), formatNumber(entry.score), entry.decision], entry.promoted && "promoted")))));
-  return section("brackets", `Brackets, by ${unit}`, el("div", { class: "scroll" }, brackets.map((rungs, index) => el(
+  const bracket = ({ progress, leader, score, rungs }, index) => el(
     "details", { open: index === winning },
-    el("summary", {}, el("b", {}, `Bracket ${index + 1}: `),
-      rungs.map(({ entries, time }) => `${entries.length} at ${time}`).join(" → "),
-      leader(rungs) && el("span", { class: "soft" }, ` · led by ${leader(rungs).id} with ${formatNumber(leader(rungs).score)}`)),
-    el("div", { class: "rungs" }, rungs.map(rung)),
-  ))));
+    el("summary", {}, el("b", {}, `Bracket ${index + 1}: `), progress.replaceAll("->", "→"),
+      leader && el("span", { class: "soft" }, ` · led by ${leader} with ${formatNumber(score)}`)),
+    el("div", { class: "rungs" }, rungs.map(rung)));
+  return section("brackets", `Brackets, by ${unit}`, note("At each rung: trials that have reported / trials expected."),
+    el("div", { class: "scroll" }, brackets.map(bracket)));
 }
 
 function trialTable({ trials, metric }) {

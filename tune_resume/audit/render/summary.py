@@ -7,7 +7,13 @@ from tune_resume.audit.checks.report import Report, last_score
 from tune_resume.audit.read.experiment import Experiment
 from tune_resume.audit.read.logs import reported_metrics
 from tune_resume.audit.read.trial import Trial
-from tune_resume.audit.render.terminal import SEVERITY_STYLES, count_of, print_line, print_table
+from tune_resume.audit.render.terminal import (
+    SEVERITY_STYLES,
+    count_of,
+    count_statuses,
+    print_line,
+    print_table,
+)
 
 MAX_TRIALS = 30
 MAX_FINDINGS = 12  # for each cause
@@ -86,10 +92,7 @@ def displayed_metric(experiment: Experiment) -> str | None:
 
 
 def describe_trials(experiment: Experiment) -> str:
-    total = count_of(len(experiment.trials), "trial")
-    statuses = Counter(trial.status for trial in experiment.trials).most_common()
-    listed = ", ".join(f"{count:,} {status}" for status, count in statuses)
-    return f"{total} ({listed})" if listed else total
+    return count_statuses([trial.status for trial in experiment.trials])
 
 
 def describe_best(report: Report, experiment: Experiment) -> str:

@@ -1,10 +1,10 @@
 """Print to a terminal. Text from the audited folder is shown as it is, never interpreted as markup."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
@@ -39,7 +39,21 @@ def progress_bar(items: Iterable[Any], total: int) -> Iterable[Any]:
     console = Console(stderr=True)
     if total == 0 or not console.is_terminal:
         return items
+    from rich.progress import track  # slow to import, and `status` never needs it
+
     return track(items, "Checking checkpoints", total, console=console, transient=True)
+
+
+def clear_screen() -> None:
+    """Does nothing to a file or a pipe."""
+    Console().clear()
+
+
+def count_statuses(statuses: Sequence[str]) -> str:
+    """Such as "3 trials (2 TERMINATED, 1 RUNNING)"."""
+    total = count_of(len(statuses), "trial")
+    listed = ", ".join(f"{count:,} {status}" for status, count in Counter(statuses).most_common())
+    return f"{total} ({listed})" if listed else total
 
 
 def count_of(count: int, noun: str) -> str:
