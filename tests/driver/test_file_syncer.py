@@ -35,6 +35,19 @@ def test_the_snapshot_is_stored_last_and_kept_with_the_files_that_go_with_it(fol
     assert [path.name for path in stored.glob("experiment_state-*")] == [SNAPSHOT]
 
 
+def test_a_drivers_files_sort_last_though_the_clock_went_back(folders):
+    staging, stored = folders
+    for name in (SNAPSHOT, SEARCHER):
+        (stored / name.replace("00-00-00", "08-59-59")).write_bytes(b"earlier")
+    syncer = syncer_for(staging, stored)
+    for name in (SNAPSHOT, SEARCHER):
+        (staging / name).write_bytes(b"later")
+    syncer.sync_up()
+    last = [max(stored.glob(pattern)) for pattern in ("experiment_state-*", "searcher-state-*")]
+    assert [path.read_bytes() for path in last] == [b"later", b"later"]
+    assert set(driver_files.kept(StoragePath.at(stored))) == {path.name for path in last}
+
+
 def test_a_cut_log_is_continued_from_its_last_complete_line(folders):
     staging, stored = folders
     (stored / "trial/result.json").write_bytes(b'{"a": 1}\n{"a": ')

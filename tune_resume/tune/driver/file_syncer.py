@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from tune_resume.experiment import driver_files
@@ -11,6 +12,7 @@ from tune_resume.log import logger
 from tune_resume.storage.path import ABSENT, StoragePath
 
 LOGS = (RESULTS, PROGRESS, ERRORS)  # these only grow
+TIME_FORMAT = "%Y-%m-%d_%H-%M-%S"  # in the names of Ray's files
 
 
 class DriverFileSyncer:
@@ -22,6 +24,7 @@ class DriverFileSyncer:
         self._staging, self._experiment, self._on_snapshot = staging, experiment, on_snapshot
         # All the files that go with this driver's snapshot have its start time in their names.
         self._start_time = Path(snapshot_name).stem.removeprefix(f"{SNAPSHOT_PREFIX}-")
+        self._stored_time = _time_that_sorts_last(self._start_time, experiment.names())
         # What is staged already came from storage, or is an earlier driver's and may be stale.
         self._published = {name: self._version(name) for name in self._staged_names()}
         self._tuner = {TUNER: (experiment / TUNER).read()} if (experiment / TUNER).exists() else {}
@@ -33,7 +36,8 @@ class DriverFileSyncer:
         """Ray calls this once it has staged a snapshot."""
         names = self._staged_names()
         own = [name for name in names if "/" not in name and self._start_time in name]
-        driver_files.keep(self._experiment, self._tuner | {n: (self._staging / n).read_bytes() for n in own})
+        copies = {self._stored_name(name): (self._staging / name).read_bytes() for name in own}
+        driver_files.keep(self._experiment, self._tuner | copies)
         # The snapshot goes last, since a resume takes its presence to mean that the rest is there.
         for name in sorted(names, key=lambda name: name.startswith(SNAPSHOT_PREFIX)):
             self._publish(name)
@@ -68,6 +72,9 @@ class DriverFileSyncer:
         self._published[name] = self._version(name)
         return complete_lines
 
+    def _stored_name(self, name: str) -> str:
+        return name if "/" in name else name.replace(self._start_time, self._stored_time)
+
     def _staged_names(self) -> list[str]:
         return [
             Path(parent, name).relative_to(self._staging).as_posix()
@@ -86,7 +93,7 @@ class DriverFileSyncer:
         version = self._version(name)
         if version is None or version == self._published.get(name):
             return
-        staged, stored = self._staging / name, self._experiment / name
+        staged, stored = self._staging / name, self._experiment / self._stored_name(name)
         if not stored.backend.can_append or "/" not in name:
             stored.write(staged.read_bytes())
             self._published[name] = version
@@ -121,6 +128,16 @@ def _restore_unpublished_rows(staged: Path, earlier: bytes, stored_size: int) ->
     present = staged.read_bytes()
     if not present.startswith(earlier):
         staged.write_bytes(earlier + present[stored_size:])
+
+
+def _time_that_sorts_last(start_time: str, stored_names: list[str]) -> str:
+    """Ray resumes from the name that sorts last, and names are in local time, which can go back."""
+    times = [start_time]
+    for name in stored_names:
+        with suppress(ValueError):  # it is not a snapshot
+            earlier = datetime.strptime(name, f"{SNAPSHOT_PREFIX}-{TIME_FORMAT}.json")
+            times.append((earlier + timedelta(seconds=1)).strftime(TIME_FORMAT))
+    return max(times)
 
 
 def _copy_trial_file(staged: Path, stored: StoragePath) -> None:
