@@ -198,6 +198,18 @@ def test_the_timer_saves_prunes_its_own_and_never_loses_a_failure(in_trial, tmp_
         means(walk, 3)
 
 
+def test_on_an_object_store_the_timer_saves_only_after_a_result_that_says_so(storage, tmp_path):
+    store = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    walk = Walk({}, storage=StorageContext("bucket", "exp", storage_filesystem=store, trial_dir_name="a"))
+    announced = [walk.train()["save_follows"]]
+    walk.save_every_s = 0  # due from now on, which the first result did not say
+    announced += [walk.train()["save_follows"] for _ in range(2)]
+    walk.stop()
+    [saved] = tmp_path.glob("bucket/exp/a/checkpoint_*")
+    assert announced == [False, True, True]
+    assert read_manifest(StoragePath.at(saved)).training_iteration == 2
+
+
 def test_with_no_intact_checkpoint_it_starts_again_loudly_and_repeats_itself(in_trial, tmp_path, caplog):
     first = (walk := in_trial()).train()
     damage(Path(walk.save().checkpoint.path), "flip")

@@ -12,7 +12,7 @@ BOOKKEEPING_KEYS = frozenset(
         *("config", "date", "experiment_id", "experiment_tag", "hostname", "node_ip", "perf", "pid"),
         *("trial_id", "timestamp", "time_this_iter_s", "time_total_s", "time_since_restore"),
         *("iterations_since_restore", "timesteps_since_restore", "checkpoint_dir_name", "should_checkpoint"),
-        *("redelivered", "resume_note", "restored_from"),
+        *("redelivered", "resume_note", "restored_from", "save_follows"),
     }
 )
 

@@ -66,6 +66,7 @@ class TrialCheckpointer:
         self._reserved_keys = ReservedKeys()
         self._skipped_in_preview: list[str] = []
         self._leftovers: list[StoragePath] = []  # of killed saves, as `resume` found them
+        self._timer_may_save = True
         self._mark_saved(0)
 
     def add_result_keys(self, result: dict[str, Any], redelivered: bool = False) -> dict[str, Any]:
@@ -86,10 +87,18 @@ class TrialCheckpointer:
     def save_if_due(self, progress: Progress, every_s: float | None) -> None:
         """The timer's save. It is written in the background, so a later call raises its error."""
         self.saver.raise_if_failed()
-        if every_s is None or self.folder is None:
-            return
-        if time.monotonic() - self._saved_at >= every_s and self.has_unsaved_steps(progress):
+        if self._timer_may_save and self._is_due(every_s) and self.has_unsaved_steps(progress):
             self.save_next(progress, AUTOMATIC, background=True)
+
+    def announce_timer(self, result: dict[str, Any], every_s: float | None) -> None:
+        """On an object store the driver must upload its log first: the steps up to a save never run again."""
+        if self.folder and not self.folder.backend.can_append:
+            result["save_follows"] = self._timer_may_save = self._is_due(every_s)
+
+    def _is_due(self, every_s: float | None) -> bool:
+        return (
+            self.folder is not None and every_s is not None and time.monotonic() - self._saved_at >= every_s
+        )
 
     def has_unsaved_steps(self, progress: Progress) -> bool:
         return progress.iteration != self.saved_iteration

@@ -193,6 +193,7 @@ class ResumableTrainable(tune.Trainable):
         # Before the step, not after: by now Ray has had its chance to ask for a save of its own.
         checkpointer.save_if_due(worker.progress_of(self), self.save_every_s)
         result = checkpointer.add_result_keys(super().train())
+        checkpointer.announce_timer(result, self.save_every_s)
         convert_jax_arrays(result)
         end_step()
         source.check_after_step()
