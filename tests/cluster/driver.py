@@ -14,6 +14,7 @@ from ray.train._internal import checkpoint_manager
 from ray.tune.schedulers import ASHAScheduler, HyperBandForBOHB, MedianStoppingRule, PopulationBasedTraining
 from ray.tune.search import ConcurrencyLimiter, Searcher
 from ray.tune.search.bohb import TuneBOHB
+from ray.tune.stopper import MaximumIterationStopper
 
 import tune_resume
 from tests.cluster import trainables
@@ -131,6 +132,8 @@ def search(plan, stage):
     failures = {"max_failures": 0, "fail_fast": True} if plan.get("fail_fast") else {}
     failures = failures or {"max_failures": plan.get("max_failures", 5)}
     running = {"name": name, "storage_path": storage, "stop": plan.get("stop"), "checkpoint_config": saves}
+    if plan.get("stop_at"):
+        running["stop"] = MaximumIterationStopper(plan["stop_at"])
     running["callbacks"] = [HitsDonor(plan["hits_donor"])] if "hits_donor" in plan else None
     tuning = {
         "metric": plan.get("metric", "loss"),
@@ -140,10 +143,12 @@ def search(plan, stage):
         "num_samples": num_samples,
         "max_concurrent_trials": plan.get("max_concurrent_trials"),
         "reuse_actors": plan.get("reuse_actors", True),
+        "time_budget_s": plan.get("time_budget_s"),
     }
     if not plan.get("tuner"):
         resume = plan.get("resume")
-        arguments = {**running, **tuning, **failures, "raise_on_failed_trial": False, "verbose": 0}
+        arguments = {**running, **tuning, **failures, "verbose": 0}
+        arguments["raise_on_failed_trial"] = plan.get("raise_on_failed_trial", False)
         return tune.run(trainable, config=space, resume=resume, **arguments), searcher
     if plan.get("resume"):
         tuner = tune.Tuner.restore(

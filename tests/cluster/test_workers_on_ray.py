@@ -12,7 +12,7 @@ def test_an_undisturbed_study_redoes_nothing_and_audits_clean(study):
     done = study(searcher="listed", max_failures=0, tuner=True).run().assert_ends_right(redone=[])
     done.assert_searcher_heard_all_once()
     assert done.log.count("9 at 1 -> 3 at 3 -> 1 at 9") == 1
-    assert "max_failures is 0" in done.log
+    assert f"To resume it, call tune.Tuner.restore('{done.experiment}', trainable).fit()" in done.log
     code, findings = done.audit()
     assert code == 0 and {severity for _, severity in findings} <= {"info"}
 
@@ -37,7 +37,7 @@ def test_a_journal_write_that_fails_where_ray_swallows_errors_ends_the_driver(st
 
 def test_a_killed_worker_goes_back_to_its_last_rung_on_a_ray_that_lacks_every_optional_name(study):
     faults = [{"q": 0, "iteration": 6, "die": True}]
-    done = study(faults=faults, searcher="listed", lacks_optional_names=True).run()
+    done = study(faults=faults, searcher="listed", lacks_optional_names=True, max_failures=0).run()
     assert done.log.count("lacks TuneController._actor_cache") == 1
     done.assert_ends_right(redone=[(0, 4), (0, 5), (0, 6)]).assert_searcher_heard_all_once()
     assert f"{done.trials[0]['id']} recovered: its worker died" in done.log

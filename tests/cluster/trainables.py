@@ -102,10 +102,18 @@ class Stage:
         if "driver" in fault:
             os.kill(int((self.folder / "driver").read_text()), getattr(signal, fault["driver"]))
         time.sleep(fault.get("sleep", 0))
+        while fault.get("until_out_of_time") and not self._is_out_of_time():
+            time.sleep(0.05)
+        if fault.get("freeze"):
+            os.kill(os.getpid(), signal.SIGSTOP)
         if fault.get("die") or fault.get("driver") == "SIGKILL":
             os.kill(os.getpid(), signal.SIGKILL)
         if fault.get("raises"):
             raise RuntimeError("a planted error")
+
+    def _is_out_of_time(self):
+        log_of_this_driver = (self.folder / "log").read_text().rpartition("Resuming ")[2]
+        return "has run out" in log_of_this_driver
 
     def result(self, loss, iteration):
         result = {"loss": loss, "epoch": iteration * self.plan.get("epochs_a_step", 1)}

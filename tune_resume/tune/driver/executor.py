@@ -18,6 +18,7 @@ from tune_resume.tune.driver.file_syncer import DriverFileSyncer
 from tune_resume.tune.driver.inner_scheduler import InnerScheduler
 from tune_resume.tune.driver.searcher import Searcher
 from tune_resume.tune.driver.trials import apply_logged_results, describe, last_result
+from tune_resume.tune.private import time_budget
 from tune_resume.tune.private.controller import Controller
 
 
@@ -63,6 +64,10 @@ class Executor:
                 return trials[command.trial_id]
             case commands.RetryUncounted():
                 return True
+            case commands.KillWorker():
+                controller.workers.kill(trials[command.trial_id])
+            case commands.EndLoop():
+                time_budget.end_loop()
             case commands.SaveTrial():
                 controller.save(trials[command.trial_id])
             case commands.PauseWithoutSaving():

@@ -17,10 +17,12 @@ from tune_resume.search.journal import read_journal
 from tune_resume.search.messages import log_summary
 from tune_resume.search.policy import Policy
 from tune_resume.search.trials import Status
+from tune_resume.search.watchdog import FIRST_OVERDUE_S
 from tune_resume.tune.driver import checkpoint_records
 from tune_resume.tune.driver.check_runner import CheckRunner
 from tune_resume.tune.driver.executor import Executor
 from tune_resume.tune.driver.file_syncer import DriverFileSyncer
+from tune_resume.tune.driver.fresh_start import FreshStart, how_to_resume
 from tune_resume.tune.driver.searcher import SearchAlgorithmProxy
 from tune_resume.tune.driver.sigterm import SigtermHandler
 from tune_resume.tune.driver.startup_hint import StartupHint
@@ -47,7 +49,9 @@ def open_session(controller: Controller, policy: Policy, inner: Any = None) -> "
         )
     resources = _last_session.resources = ExitStack()
     try:
-        session = DriverSession(controller, policy, inner, resources)
+        session = DriverSession(
+            controller, policy, inner, resources, _take_lease(controller, arguments, resources)
+        )
         session.start(arguments)
     except BaseException:
         resources.close()
@@ -55,12 +59,19 @@ def open_session(controller: Controller, policy: Policy, inner: Any = None) -> "
     return session
 
 
+def _take_lease(controller: Controller, arguments: RunArguments, resources: ExitStack) -> Lease:
+    if arguments.resume:
+        return resources.enter_context(Lease(controller.experiment))
+    return FreshStart(controller.experiment, controller.name, arguments.by_tuner).take_folder(resources)
+
+
 class DriverSession:
-    def __init__(self, controller: Controller, policy: Policy, inner: Any, resources: ExitStack) -> None:
+    def __init__(
+        self, controller: Controller, policy: Policy, inner: Any, resources: ExitStack, lease: Lease
+    ) -> None:
         self.controller, self.coordinator = controller, Coordinator(policy)
         self.is_open = False
         self._resources = resources
-        lease = resources.enter_context(Lease(controller.experiment))
         syncer = DriverFileSyncer(
             controller.staging_folder,
             controller.experiment,
@@ -77,7 +88,7 @@ class DriverSession:
         )
         self._check = CheckRunner(controller.experiment, policy.search.settings["metric"])
         resources.callback(self._check.stop)
-        self._sigterm = SigtermHandler()
+        self._sigterm = SigtermHandler(policy.search.options.grace_s)
         self._startup_hint = StartupHint(enabled=controller.idle_workers.are_reused is False)
         self._decided: Trial | None = None  # the trial whose current result Ray has asked about
         self._failure: Exception | None = None
@@ -133,11 +144,9 @@ class DriverSession:
         self.is_open = True
         if controller.tune_controller.resumed:
             self._tick()
-        if not controller.fails_fast and any(trial.max_failures == 0 for trial in self.trials.values()):
-            logger.warning(
-                "max_failures is 0, so a trial whose worker dies is lost. Pass max_failures=3 to tune.run, "
-                "or FailureConfig(max_failures=3) to RunConfig."
-            )
+        else:
+            how = how_to_resume(controller.experiment, controller.name, arguments.by_tuner)
+            logger.info("This search is in %s. To resume it, %s.", controller.experiment, how)
 
     def _start_new(self, arguments: RunArguments) -> None:
         experiment = self.controller.experiment
@@ -243,8 +252,11 @@ class DriverSession:
         self.on_checkpoint(trial, None)
 
     def on_task_failed(self, trial: Trial, error: Exception) -> bool:
-        self._send(describe_failure(trial, error))
-        return not self._sigterm.was_received  # a preemption signals the workers too
+        is_uncounted = self._send(describe_failure(trial, error, self.controller.fails_fast))
+        return not (is_uncounted or self._sigterm.was_received)  # a preemption signals the workers too
+
+    def save_limit_s(self) -> float:
+        return self.coordinator.search.options.step_timeout_s or FIRST_OVERDUE_S
 
     def on_trial_retried(self, trial: Trial) -> None:
         self._send(tune_events.TrialRetried(trial.trial_id))
@@ -259,4 +271,5 @@ class DriverSession:
 
     def _tick(self) -> None:
         finished, halted = self._algorithm.is_finished(), self._proxy.halted
-        self._send(tune_events.Tick(time.monotonic(), finished, halted, self.controller.failed_fast))
+        failed_fast, in_setup = self.controller.failed_fast, self.controller.workers.in_setup()
+        self._send(tune_events.Tick(time.monotonic(), finished, halted, failed_fast, in_setup))

@@ -27,7 +27,7 @@ class SigtermHandler:
         if not module.startswith(("ray.", "tune_resume.")):
             cls._users_handler = handler if callable(handler) else None
 
-    def __init__(self, grace_s: float = 10.0) -> None:
+    def __init__(self, grace_s: float) -> None:
         self._grace_s = grace_s
         self._deadline: float | None = None
         # A driver that is stuck on storage or on a dying cluster has nothing left to record.

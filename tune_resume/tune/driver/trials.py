@@ -32,7 +32,7 @@ def describe(trial: Trial) -> TrialInfo:
     )
 
 
-def describe_failure(trial: Trial, error: Exception, fails_fast: bool = False) -> TrialFailed:
+def describe_failure(trial: Trial, error: Exception, fails_fast: bool) -> TrialFailed:
     if isinstance(error, RayActorError) and not error.actor_init_failed:
         return TrialFailed(trial.trial_id, "its worker died", worker_died=True, fails_fast=fails_fast)
     return TrialFailed(trial.trial_id, describe_error(error), worker_died=False, fails_fast=fails_fast)

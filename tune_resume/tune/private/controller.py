@@ -1,6 +1,9 @@
 """Ray's `TuneController`, as far as the driver needs more of it than Ray offers to a scheduler."""
 
 import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,8 +11,10 @@ import ray
 from ray import tune
 from ray.tune.experiment import Trial
 
+from tune_resume.log import logger
 from tune_resume.storage.path import StoragePath
 from tune_resume.tune.private import names, speed
+from tune_resume.tune.private.workers import Workers
 
 
 class Listener(Protocol):
@@ -22,6 +27,9 @@ class Listener(Protocol):
         """Nothing has seen the result yet, so it may be changed."""
 
     def wants_metric_check(self) -> bool: ...
+
+    def save_limit_s(self) -> float:
+        """How long the driver may stand still for a save that it has to wait for."""
 
 
 def unwrap(given: Any) -> Any:
@@ -36,6 +44,8 @@ class Controller:
         self.for_scheduler = given
         self.tune_controller = unwrap(given)
         self.idle_workers = speed.IdleWorkers(self.tune_controller)
+        self.workers = Workers(self.tune_controller)
+        self.name: str = self._storage.experiment_dir_name
         self.experiment = StoragePath(self._storage.storage_filesystem, self._storage.experiment_fs_path)
 
     @property
@@ -103,6 +113,17 @@ class Controller:
         trial.init_local_path()  # fixes the name of its folder, which holds the time
 
 
+@contextmanager
+def _uncounted(trial: Trial) -> Iterator[None]:
+    """Ray retries a failure that it handles in this block, and the trial's count stays as it is."""
+    allowed, used = trial.max_failures, trial.run_metadata.num_failures
+    trial.max_failures = -1
+    try:
+        yield
+    finally:
+        trial.max_failures, trial.run_metadata.num_failures = allowed, used
+
+
 def _with_listener(base: type, listener: Listener) -> type:
     class ListeningController(base):
         def _set_trial_status(self, trial: Trial, status: str) -> None:
@@ -120,16 +141,16 @@ def _with_listener(base: type, listener: Listener) -> type:
                 if trial.status == Trial.PENDING:
                     self._set_trial_status(trial, Trial.RUNNING)
                     self._unstage_trial_with_resources(trial)
-            if not listener.on_task_failed(trial, exception):
-                trial.run_metadata.num_failures -= 1
+            counts = listener.on_task_failed(trial, exception)
             self._queued_trial_decisions.pop(trial.trial_id, None)
-            super()._trial_task_failure(trial, exception)
+            with nullcontext() if counts else _uncounted(trial):
+                super()._trial_task_failure(trial, exception)
 
         def _schedule_trial_pause(self, trial: Trial, should_checkpoint: bool = True) -> None:
             # Synchronous PBT pauses a trial that may be saving. Ray would then stop it for good after its
             # next save, and the abandoned save could be written after the exploit.
             if trial.is_saving and not should_checkpoint:
-                ray.wait([trial.temporary_state.saving_to.future])
+                self._wait_for_save(trial, listener.save_limit_s())
                 trial.temporary_state.saving_to = None
                 self._cached_trial_decisions.pop(trial.trial_id, None)
             super()._schedule_trial_pause(trial, should_checkpoint)
@@ -137,6 +158,17 @@ def _with_listener(base: type, listener: Listener) -> type:
         def _process_trial_result(self, trial: Trial, result: dict[str, Any]) -> Any:
             listener.on_result_arriving(trial, result)
             return super()._process_trial_result(trial, result)
+
+        def _wait_for_save(self, trial: Trial, limit_s: float) -> None:
+            timeout_s = limit_s if math.isfinite(limit_s) else None
+            if not ray.wait([trial.temporary_state.saving_to.future], timeout=timeout_s)[0]:
+                logger.warning(
+                    "Trial %s did not end its save within %g s, and the scheduler is pausing it, so its "
+                    "worker is killed.",
+                    trial.trial_id,
+                    limit_s,
+                )
+                Workers(self).kill(trial)
 
         def _validate_result_metrics(self, result: dict[str, Any]) -> None:
             if listener.wants_metric_check():

@@ -28,6 +28,7 @@ class PrivateName:
 
 
 ACTOR_HANDLE = "ray.actor:ActorHandle"
+ACTOR_MANAGER = "ray.air.execution._internal.actor_manager:RayActorManager"
 ASHA = "ray.tune.schedulers:AsyncHyperBandScheduler"
 ASHA_BRACKET = "ray.tune.schedulers.async_hyperband:_Bracket"
 BOHB_SEARCHER = "ray.tune.search.bohb:TuneBOHB"
@@ -43,6 +44,7 @@ VARIANT_GENERATOR = "ray.tune.search:BasicVariantGenerator"
 _RESTORE_COUNTER = "restores a counter from the checkpoint, since Ray's records can be stale"
 _RESET_COUNTER = "resets a `*_since_restore` result when a trainable that has trained is restored"
 ESCAPE_FOLDER = "resumes a search whose name has brackets"
+PAUSE_AT_BUDGET = "makes the end of time_budget_s a pause, instead of the end of the search"
 KEEP_STARTING = "keeps a worker that is still starting"
 
 # Needed in a trial's process, under any scheduler. The driver needs them too.
@@ -111,6 +113,12 @@ DRIVER_NAMES = (
         "keeps counting the iterations of a trial whose checkpoints are outside Tune",
         required=False,
     ),
+    PrivateName(
+        ACTOR_MANAGER, "_live_actors_to_ray_actors_resources", "watches a new worker's setup", required=False
+    ),
+    PrivateName(RUN, "experiment_interrupted_event", PAUSE_AT_BUDGET, required=False),
+    PrivateName(CONTROLLER, "_stopper", PAUSE_AT_BUDGET, required=False),
+    PrivateName("ray.tune.stopper:CombinedStopper", "_stoppers", PAUSE_AT_BUDGET, required=False),
     PrivateName(ASHA, "_brackets", "names changed ASHA arguments on a resume", required=False),
     PrivateName(ASHA_BRACKET, "_rungs", "names changed ASHA arguments on a resume", required=False),
     PrivateName(PBT, "_hyperparam_mutations", "names changed PBT arguments on a resume", required=False),
