@@ -1,7 +1,8 @@
-"""The audit's time against bare `json.loads`, and how its time and memory grow with the trials.
+"""The audit's time against bare `json.loads`, and how its time and memory grow with the trials; and `status`.
 
 One trial is run on Ray, and its folder and its entry in the snapshot are copied under new ids.
 Each figure is the best of five, in CPU seconds of this process, with the files in the page cache.
+`status` is timed as a user meets it: in wall seconds of a new process.
 """
 
 import contextlib
@@ -13,12 +14,19 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 from tune_resume.cli import main as cli
+from tune_resume.search.hyperband.state import HyperBandState, Settings
+from tune_resume.search.journal import Journal
+from tune_resume.search.journal_events import JournalEvent, Paused, Running, Saved, Started
+from tune_resume.search.state import Action, SearchState
+from tune_resume.storage.path import StoragePath
 
 SMALL, LARGE, RESULTS = 500, 5000, 50
-TIME_LIMIT, GROWTH_LIMIT = 2.0, 1.3
+TIME_LIMIT, GROWTH_LIMIT = 1.2, 1.3
+WATCHED, STATUS_LIMIT_S = 1000, 1.0
 
 ONE_TRIAL = f"""
 import sys, ray
@@ -64,14 +72,55 @@ def parse_only(folder: Path) -> None:
                 json.loads(line)
 
 
-def best_times(*actions: Callable[[], None]) -> list[float]:
+def write_journal(folder: Path, scheduler: str) -> None:
+    """Of a whole search over the folder's trials. Under SafeScheduler, `status` has to read every log."""
+    settings = Settings(scheduler, "training_iteration", "loss", "min", RESULTS, 3, True)
+    search = HyperBandState(settings) if scheduler == "SafeBOHB" else SearchState()
+    events: list[JournalEvent] = [Started(asdict(settings))]
+    search.on_record = events.append
+    for number, log in enumerate(folder.glob("*/result.json")):
+        search.admit(str(number), str(number), log.parent.name)
+    if isinstance(search, HyperBandState):
+        run_brackets(search)
+    for trial in search.trials:
+        search.end(trial, "finished")
+    Journal(StoragePath.at(folder), []).append(events)
+
+
+def run_brackets(search: HyperBandState) -> None:
+    search.close_open_bracket()
+    while running := [trial for trial in search.trials if search.action(trial) is Action.RUN]:
+        for trial in running:
+            entry = search.entries[trial]
+            iteration = entry.bracket.spec.times[entry.rung]
+            search.record(Running(trial))
+            search.report(trial, iteration, iteration, int(trial) + 1 / iteration)
+            search.record(Saved(trial, f"checkpoint_{entry.rung:06d}", iteration))
+            search.record(Paused(trial, iteration))
+        search.decide_promotions()
+
+
+def status(folder: Path) -> None:
+    printed = subprocess.check_output([sys.executable, "-m", "tune_resume", "status", folder], text=True)
+    assert f"{WATCHED:,} TERMINATED" in printed and "Leader" in printed
+
+
+def time_status(source: Path, scheduler: str) -> float:
+    folder = source.with_name(scheduler)
+    multiply(source, folder, WATCHED)
+    write_journal(folder, scheduler)
+    (seconds,) = best_times(lambda: status(folder), clock=time.perf_counter)
+    return seconds
+
+
+def best_times(*actions: Callable[[], None], clock: Callable[[], float] = time.process_time) -> list[float]:
     """In turns, so that a busy machine slows all alike."""
     best = [float("inf")] * len(actions)
     for _ in range(5):
         for index, action in enumerate(actions):
-            start = time.process_time()
+            start = clock()
             action()
-            best[index] = min(best[index], time.process_time() - start)
+            best[index] = min(best[index], clock() - start)
     return best
 
 
@@ -92,6 +141,9 @@ def main() -> int:
         audits = (lambda: audit(small, SMALL), lambda: audit(large, LARGE))
         few, many, bare = best_times(*audits, lambda: parse_only(large))
         little, much = map(peak_megabytes, audits)
+        status_times = {
+            name: time_status(Path(scratch, "one"), name) for name in ("SafeBOHB", "SafeScheduler")
+        }
     scale = LARGE / SMALL
     rows = [
         (f"{LARGE:,} trials: audit {many:.2f} s, json.loads {bare:.2f} s", many / bare, TIME_LIMIT),
@@ -102,6 +154,9 @@ def main() -> int:
         ),
         (f"memory a trial ({much:.0f} MB and {little:.0f} MB in all)", much / little / scale, GROWTH_LIMIT),
     ]
+    for name, seconds in status_times.items():
+        what = f"status, {WATCHED:,} trials, {name}: {seconds:.2f} s, to {STATUS_LIMIT_S:g} s"
+        rows.append((what, seconds / STATUS_LIMIT_S, 1.0))
     for what, ratio, limit in rows:
         print(f"{what:58} {ratio:5.2f}x  limit {limit}x  {'ok' if ratio <= limit else 'OVER'}")
     return int(any(ratio > limit for _, ratio, limit in rows))

@@ -1,5 +1,7 @@
 """Folders and files as people really have them."""
 
+import json
+import math
 import os
 import shutil
 import subprocess
@@ -23,6 +25,7 @@ from tests.audit.folders import (
 )
 from tune_resume import __version__
 from tune_resume.audit.read import files
+from tune_resume.audit.read.logs import read_log
 from tune_resume.storage.path import StoragePath
 
 BY_LOSS = ("--metric", "loss", "--mode", "min")
@@ -128,6 +131,17 @@ def test_rows_are_not_lost_between_batches(tmp_path, monkeypatch):
     report = audit(tmp_path)
     assert report["trials"][0]["last_iteration"] == 49
     assert [finding["message"] for finding in report["findings"]] == ["result.json line 40 is not valid JSON"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [2**70 + 1, "\udce9", math.inf, json.loads("[" * 300 + "]" * 300)],
+    ids=["long", "surrogate", "inf", "deep"],
+)
+def test_whatever_pythons_json_writes_is_read_as_it_was(tmp_path, value):
+    plain_trial(tmp_path, 1, {"i": 2, "config": {"x": value}})
+    log = read_log(StoragePath.at(tmp_path / "result.json"), "loss")
+    assert (list(log.iterations), log.last_result["config"], log.damage) == ([1, 2], {"x": value}, None)
 
 
 def test_an_empty_result_json_gives_way_to_the_table(tmp_path):

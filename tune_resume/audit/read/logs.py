@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+import jiter
+
 from tune_resume.audit.read.files import MAX_LINE, Malformed, line_batches, parse_json
 from tune_resume.audit.read.row_order import order_by_time
 from tune_resume.check.counters import has_gone_on
@@ -239,10 +241,14 @@ def _read_json(file: StoragePath, log: Log) -> None:
 
 
 def _parse_batch(lines: list[str]) -> list[Result] | None:
-    """Parse all the lines in one call, which takes half the time. None unless each is one JSON object."""
+    """Parse all the lines in one call. None unless each is one JSON object.
+
+    Parsing is most of an audit's time. jiter is three times as fast as `json`, and unlike other fast
+    parsers it reads the NaN and the long integers that Ray logs.
+    """
     try:
-        results = parse_json(f"[{','.join(lines)}]")
-    except Malformed:
+        results: list[Result] = jiter.from_json(f"[{','.join(lines)}]".encode())
+    except ValueError:
         return None
     return results if len(results) == len(lines) and set(map(type, results)) == {dict} else None
 
