@@ -31,6 +31,8 @@ from tune_resume.storage.records import (
 from tune_resume.storage.unfit import refuse_unfit_store
 
 AUTOMATIC_SAVES_KEPT = 2  # so that there is one to fall back on
+# Each save moves a checkpoint down the list by one, so there is no need to read every manifest.
+CHECKPOINTS_SEEN_BY_PRUNING = AUTOMATIC_SAVES_KEPT + 2
 _CHECKPOINT_NAME = re.compile(rf"(?P<damaged>{DAMAGED_PREFIX})?checkpoint_(?P<number>\d+)")
 
 
@@ -105,8 +107,13 @@ def checkpoint_number(name: str) -> int | None:
 
 def checkpoints(trial: StoragePath) -> list[StoragePath]:
     """The folders that are named like checkpoints, newest first, but none that was set aside."""
+    return checkpoints_among(trial, trial.names())
+
+
+def checkpoints_among(trial: StoragePath, listed: Iterable[str]) -> list[StoragePath]:
+    """`checkpoints`, from the names in the trial's folder."""
     numbers = {}
-    names = set(trial.names())
+    names = set(listed)
     for name in sorted(names):
         number = checkpoint_number(name)
         if number is not None and not has_damage_note(name, names):
@@ -133,7 +140,16 @@ def next_checkpoint(trial: StoragePath, rays_highest_number: int = -1) -> Storag
     for name in trial.names():
         if match := _CHECKPOINT_NAME.match(name):
             highest = max(highest, int(match["number"]))
-    return trial / f"checkpoint_{highest + 1:06d}"
+    return numbered(trial, highest + 1)
+
+
+def numbered(trial: StoragePath, number: int) -> StoragePath:
+    return trial / f"checkpoint_{number:06d}"
+
+
+def is_taken(checkpoint: StoragePath) -> bool:
+    """Whether a checkpoint has this path, or had it before it was found damaged."""
+    return checkpoint.exists() or (checkpoint.parent / f"{DAMAGED_PREFIX}{checkpoint.name}").exists()
 
 
 def predates_package(checkpoint: StoragePath) -> bool:
@@ -210,9 +226,11 @@ def _warning_if_not_deleted(folder: StoragePath) -> Iterator[None]:
 
 def prune_automatic_saves(trial: StoragePath) -> None:
     """After a save, delete older automatic saves. Ray does not know of them, so it never would."""
-    older = checkpoints(trial)[AUTOMATIC_SAVES_KEPT:]
-    # Each save moves a checkpoint down the list by one, so there is no need to read every manifest.
-    for checkpoint in older[:2]:
+    prune_among(checkpoints(trial))
+
+
+def prune_among(newest_first: list[StoragePath]) -> None:
+    for checkpoint in newest_first[AUTOMATIC_SAVES_KEPT:CHECKPOINTS_SEEN_BY_PRUNING]:
         # A damaged one stays, for the audit to report.
         with suppress(CheckpointDamaged), _warning_if_not_deleted(checkpoint):
             if read_manifest(checkpoint).reason == AUTOMATIC:

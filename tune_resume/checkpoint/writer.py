@@ -141,8 +141,9 @@ class CheckpointWriter:
     def _destination(self, name: str) -> StoragePath:
         if not self._commits_by_rename:
             return self._target / name
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return StoragePath.at(self.folder / name)
+        file = self._target.parent / f"{self.folder.name}/{name}"
+        os.makedirs(posixpath.dirname(file.path), exist_ok=True)
+        return file
 
     def _link_or_write(
         self, pooled: StoragePath, file: StoragePath, chunks: Chunks, entry: FileEntry

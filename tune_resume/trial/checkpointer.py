@@ -107,9 +107,9 @@ class TrialCheckpointer:
         self, progress: Progress, reason: str, rays_highest_number: int = -1, background: bool = False
     ) -> StoragePath:
         """Save in the trial's folder, under a number above any that the folder or Ray's records hold."""
-        assert self.folder
+        assert self.saver.recent
         self.saver.wait()  # a background save takes its number only when it commits
-        target = next_checkpoint(self.folder, rays_highest_number)
+        target = self.saver.recent.next_checkpoint(rays_highest_number)
         self._refuse_if_another_saved(target)
         self.remove_leftovers()
         self.save(target, progress, reason, background)
@@ -192,9 +192,10 @@ class TrialCheckpointer:
 
         `rays_checkpoint` is the one that Ray's records name, if any. It may be stale, or another trial's.
         """
-        assert self.folder
+        assert self.folder and self.saver.recent
         selector = self._selector(rays_checkpoint)
         outcome = selector.load_newest_intact(self._load_verified)
+        self.saver.recent.forget()
         self._leftovers = selector.unfinished + temporary_folders(self.folder)
         outcome.skipped = self._skipped_in_preview or outcome.skipped
         self.unreported_result = None

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
-from tune_resume.checkpoint.history import prune_automatic_saves
 from tune_resume.checkpoint.manifest import Manifest
+from tune_resume.checkpoint.recent import RecentCheckpoints
 from tune_resume.checkpoint.writer import CheckpointWriter
 from tune_resume.errors import SaveFailed, TuneResumeError
 from tune_resume.log import logger
@@ -22,6 +22,7 @@ class CheckpointSaver:
     def __init__(self, source: StateSource, trial: TrialInfo) -> None:
         self._source = source
         self._trial = trial
+        self.recent = RecentCheckpoints(trial.folder) if trial.folder else None
         self._background_save: Future[None] | None = None
 
     def save(self, target: StoragePath, manifest: Manifest, background: bool) -> None:
@@ -81,8 +82,8 @@ class CheckpointSaver:
         if not CheckpointSaver._has_logged_size:
             CheckpointSaver._has_logged_size = True
             logger.info("A checkpoint of %s holds %s", self._trial.class_name, capture.describe())
-        if self._trial.folder:
-            prune_automatic_saves(self._trial.folder)
+        if self.recent:
+            self.recent.prune_after(target)
 
 
 @contextmanager
