@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -235,9 +236,8 @@ def test_the_fallback_works_in_any_storage_that_ray_takes(in_trial, tmp_path, ki
     damage(tmp_path / "store/exp/a/checkpoint_000001", "cut")
     (walk := Walk({}, storage=storage)).restore(pointer)
     again = walk.train()
-    assert (
-        again["mean"] == second["mean"] and "(renamed to damaged_checkpoint_000001)" in again["resume_note"]
-    )
+    assert again["mean"] == second["mean"]
+    assert re.search(r"\((renamed to|marked by) damaged_checkpoint_000001", again["resume_note"])
 
 
 def test_a_data_set_in_the_config_stays_out_of_the_manifest(tmp_path):

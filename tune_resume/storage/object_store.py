@@ -86,9 +86,7 @@ class ObjectStore(Backend):
             self.fs.create_dir(path)
 
     def move(self, source: str, target: str) -> None:
-        if (
-            self.kind == "abfs"
-        ):  # Azure moves only with a hierarchical namespace, but its server always copies
+        if self.kind == "abfs":  # Azure can move only with a hierarchical namespace
             self.fs.copy_file(source, target)
             self.fs.delete_file(source)
         else:
