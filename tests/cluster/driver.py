@@ -19,6 +19,7 @@ from ray.tune.stopper import MaximumIterationStopper
 import tune_resume
 from tests.cluster import trainables
 from tests.compat.missing_names import hide
+from tests.storage import stores
 from tune_resume.search.journal import Journal
 from tune_resume.tune.private import names
 
@@ -134,6 +135,8 @@ def search(plan, stage):
     running = {"name": name, "storage_path": storage, "stop": plan.get("stop"), "checkpoint_config": saves}
     if plan.get("stop_at"):
         running["stop"] = MaximumIterationStopper(plan["stop_at"])
+    if "store" in plan:
+        running["storage_filesystem"], _ = stores.connect(*plan["store"])
     running["callbacks"] = [HitsDonor(plan["hits_donor"])] if "hits_donor" in plan else None
     tuning = {
         "metric": plan.get("metric", "loss"),
