@@ -23,6 +23,9 @@ SIGNATURES = {
     "Loop": (
         "folder=None, *, seed=None, config=None, not_saved=(), allow_missing=(), save_every_s=None, **objects"
     ),
+    "DistributedLoop": (
+        "folder=None, *, seed=None, config=None, not_saved=(), allow_missing=(), save_every_s=None, **objects"
+    ),
     "Loop.track": "self, **objects",
     "Loop.steps": "self, count=None",
     "Loop.report": "self, metrics, folder=None",

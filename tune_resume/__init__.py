@@ -18,6 +18,7 @@ from tune_resume.errors import (
 
 if TYPE_CHECKING:
     from tune_resume.data.endless import batches
+    from tune_resume.distributed.loop import DistributedLoop
     from tune_resume.loop import Loop
     from tune_resume.registration import register
     from tune_resume.state.load import load
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 # The module of each name that is imported on first use, so that `import tune_resume` loads neither Ray
 # nor torch.
 _LAZY_MODULES = {
+    "DistributedLoop": "distributed.loop",
     "Loop": "loop",
     "ResumableTrainable": "tune.worker.trainable",
     "SafeBOHB": "tune.driver.schedulers",
@@ -44,6 +46,7 @@ _LAZY_MODULES = {
 __all__ = [
     "CannotResume",
     "CheckpointDamaged",
+    "DistributedLoop",
     "Loop",
     "ResumableTrainable",
     "ResumeDiffers",

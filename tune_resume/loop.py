@@ -11,6 +11,7 @@ from tune_resume.experiment.script_lease import ScriptLease
 from tune_resume.log import logger
 from tune_resume.state.save.last_setup import free_last_weights
 from tune_resume.trial.loop import BaseLoop, TuneTrial
+from tune_resume.trial.rank import current_rank
 from tune_resume.tune.worker.child_actors import ChildActors
 
 _OPTIONS = ("folder", "seed", "config", "not_saved", "allow_missing", "save_every_s")
@@ -84,11 +85,25 @@ class Loop(BaseLoop):
             actors=ChildActors(),
             lease=ScriptLease(),
         )
-        _warn_about_misspelt_options(objects)
+        warn_about_misspelt_options(objects)
+        _warn_if_not_first_rank()
         self.track(**objects)
 
 
-def _warn_about_misspelt_options(names: Iterable[str]) -> None:
+def _warn_if_not_first_rank() -> None:
+    """A `Loop` on rank 0 alone is fine. One on another rank suggests that each has its own."""
+    rank, world_size = current_rank() or (0, 1)
+    if rank:
+        logger.warning(
+            "This Loop is on rank %d of %d, and does not keep in step with the other ranks: after a kill, "
+            "they may resume from different steps and train on with different weights. Use DistributedLoop "
+            "on every rank, with one folder.",
+            rank,
+            world_size,
+        )
+
+
+def warn_about_misspelt_options(names: Iterable[str]) -> None:
     for name in names:
         for option in difflib.get_close_matches(name, _OPTIONS, n=1, cutoff=0.85):
             if name != f"{option}s":  # `seeds` and `configs` are likely names for objects

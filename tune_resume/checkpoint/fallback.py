@@ -59,16 +59,15 @@ class CheckpointSelector:
         else:
             self._other_trials = rays_checkpoint
 
-    def likely_seed(self) -> int | None:
-        """The seed of the checkpoint that `load_newest_intact` will load, if that one is intact."""
+    def likely_manifest(self) -> Manifest | None:
+        """That of the checkpoint that `load_newest_intact` will load, if that one is intact."""
         to_copy = self._checkpoint_to_copy()
         manifest = _manifest_or_none(to_copy) if to_copy else None
         if to_copy and manifest:
             damage = find_damage(to_copy, manifest)
             if all(manifest.files[item.name].from_setup for item in damage):  # `setup` may rebuild those
-                return manifest.seed
-        newest = self._newest_own_manifest()
-        return newest.seed if newest else None
+                return manifest
+        return self._newest_own_manifest()
 
     def load_newest_intact(self, load: Load) -> RestoreOutcome:
         """Only `CheckpointDamaged` leads to an older checkpoint. Any other error is passed on."""

@@ -59,7 +59,17 @@ class Manifest:
     pickled: list[str] = field(default_factory=list)  # attributes that are stored as pickles
     warnings: list[str] = field(default_factory=list)  # about state that the run had and did not save
     pool: str | None = None  # where pooled files are, relative to the checkpoint
+    rank_seeds: list[int] = field(default_factory=list)  # by rank; empty unless ranks saved it together
     files: dict[str, FileEntry] = field(default_factory=dict)
+
+    @property
+    def world_size(self) -> int:
+        return len(self.rank_seeds) or 1
+
+    def seed_of(self, rank: int) -> int | None:
+        """None for a rank that the run did not have."""
+        seeds = self.rank_seeds or [self.seed]
+        return seeds[rank] if rank < len(seeds) else None
 
     def to_bytes(self) -> bytes:
         files = {name: asdict(entry) for name, entry in self.files.items()}

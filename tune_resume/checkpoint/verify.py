@@ -91,22 +91,26 @@ def find_damage(checkpoint: StoragePath, manifest: Manifest, quick: bool = False
 
 @contextmanager
 def open_verified(
-    checkpoint: StoragePath, can_do_without: Callable[[str, FileEntry], bool] = lambda name, entry: False
+    checkpoint: StoragePath,
+    can_do_without: Callable[[str, FileEntry], bool] = lambda name, entry: False,
+    only: Callable[[str], bool] = lambda name: True,
 ) -> Iterator[Verified]:
     """Raises `CheckpointDamaged` on entry. A remote checkpoint is downloaded once, and the copy is checked.
 
-    A damaged file is tolerated if `can_do_without` returns True for its name and its entry.
+    A damaged file is tolerated if `can_do_without` returns True for its name and its entry. A caller that
+    passes `only` must read no file for whose name it returns False.
     """
     manifest = read_manifest(checkpoint)
+    names = list(filter(only, manifest.files))
     with ExitStack() as stack:
         local = checkpoint
         if not checkpoint.backend.has_os_paths or any(entry.pooled for entry in manifest.files.values()):
             temporary = stack.enter_context(tempfile.TemporaryDirectory(prefix="tune_resume-"))
             local = StoragePath.at(temporary)
-            for name in manifest.files:
+            for name in names:
                 with suppress(*ABSENT):  # reported as missing below
                     locate(checkpoint, manifest, name).copy_to(local / name)
-        damage = _check_files({name: local / name for name in manifest.files}, manifest, quick=False)
+        damage = _check_files({name: local / name for name in names}, manifest, quick=False)
         fatal = [item for item in damage if not can_do_without(item.name, manifest.files[item.name])]
         if fatal:
             raise CheckpointDamaged(

@@ -117,6 +117,23 @@ class CheckpointWriter:
             entry = self._write(self._destination(name), chunks)
         self._files[name] = replace(entry, from_setup=True)
 
+    @property
+    def files(self) -> dict[str, FileEntry]:
+        """What has been written so far."""
+        return dict(self._files)
+
+    def add_files_of_another(self, folder_name: str, files: dict[str, FileEntry]) -> None:
+        """Take over what another rank's writer, whose `folder` has this name, wrote for the same target."""
+        for name, entry in files.items():
+            if name in self._files and self._files[name] != entry:
+                raise ValueError(f"Two ranks saved different files as {name!r}. Put the rank in the name.")
+            if self._commits_by_rename and name not in self._files:
+                theirs = self.folder.parent.resolve() / folder_name / name
+                if theirs.resolve() != theirs:  # renaming it would take away the user's own file
+                    raise ValueError(f"{name!r} is reached through a link. On several ranks, save a copy.")
+                os.rename(theirs, self._destination(name).path)
+            self._files[name] = entry
+
     def commit(self, manifest: Manifest) -> None:
         """List the files in the manifest, write it, and make the checkpoint appear."""
         manifest.files = self._files

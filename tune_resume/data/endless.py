@@ -104,6 +104,11 @@ class Batches:
             else:
                 return self._to_device(batch) if self._to_device else batch
 
+    def restart_epoch(self) -> None:
+        """Go back to the start of the current epoch, and ask the loader's sampler anew."""
+        self._stop_reading()
+        self._cursor = self._cursor and Cursor(self._seed, self._cursor.epoch)
+
     def __getstate__(self) -> dict[str, Any]:
         """The keys are stored in checkpoints. The loader is there for its dataset, sampler and generators."""
         cursor = self._cursor and vars(self._cursor) | {"notes": self._reader.notes_to_save(self._cursor)}

@@ -24,8 +24,8 @@ class ScriptLease:
         if holder := live_driver(folder, wait=True):
             raise CannotResume(
                 f"{folder} is in use by another script ({holder}), and the two would mix their checkpoints. "
-                "Wait for it, or end it, or give this Loop another folder. With several ranks, use a folder "
-                "for each, or a Loop on rank 0 alone."
+                "Wait for it, or end it, or give this Loop another folder. With several ranks, use "
+                "DistributedLoop on every rank, or a Loop on rank 0 alone."
             )
 
     @contextmanager

@@ -7,7 +7,7 @@ from tune_resume.checkpoint.history import checkpoints, newest_if_trial_folder
 from tune_resume.checkpoint.verify import open_verified
 from tune_resume.errors import CheckpointDamaged, StateMismatch
 from tune_resume.state.registry import can_restore_in_place
-from tune_resume.state.tracker import LiveState
+from tune_resume.state.sharded import ShardedState
 from tune_resume.storage.path import StoragePath
 
 
@@ -15,7 +15,8 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
     """Load saved attributes into existing objects, in place. Needs no Ray cluster.
 
     The objects keep their devices, dtypes, `training` flags and hooks. The global random generators
-    are not changed.
+    are not changed. Of a `DistributedLoop`'s checkpoint it loads rank 0's objects, with sharded tensors
+    put together, and needs no process group.
 
     Args:
         path: One checkpoint: a folder, a URI, or a Ray `Checkpoint`. A trial's or a `Loop`'s folder
@@ -48,7 +49,7 @@ def load(path: str | os.PathLike[str], *, allow_pickle: bool = False, **objects:
     roots = dict(objects)
     try:
         with open_verified(folder) as verified:
-            LiveState().restore(roots, verified, only=tuple(objects), allow_pickle=allow_pickle)
+            ShardedState().restore(roots, verified, only=tuple(objects), allow_pickle=allow_pickle)
     except CheckpointDamaged as error:
         raise CheckpointDamaged(f"{folder.parent}/{error}. Nothing was loaded. {_advice(folder)}") from None
     replaced = [name for name, obj in objects.items() if roots.get(name) is not obj]

@@ -14,6 +14,7 @@ from tune_resume.errors import StateMismatch, UnsavableState
 from tune_resume.state import gradients
 from tune_resume.state.arrays.safetensors import fingerprint
 from tune_resume.state.format.document import StateFiles
+from tune_resume.state.format.ranks import state_files
 from tune_resume.state.paths import as_names, misspelt_names, relative_to
 from tune_resume.state.registry import handler_for_node, library_of
 from tune_resume.state.remote import Remote
@@ -165,6 +166,9 @@ class LiveState:
         allow_pickle: bool = True,
         then: Callable[[], None] | None = None,
         context: str = "",
+        files: StateFiles | None = None,
+        setup_changed: bool = False,
+        before_changes: Callable[[], object] = lambda: None,
     ) -> list[str]:
         """Restore `roots` in place, and return warnings for the log.
 
@@ -174,6 +178,9 @@ class LiveState:
             user_chose_only: Whether the user wrote those paths, and so wants even the settings they name.
             then: Runs after the objects are restored and before the global random generators are.
             context: Added to the message of a `StateMismatch`.
+            files: The state to restore, if it is not the checkpoint's first rank's.
+            setup_changed: Whether to go on as after a change of the config, even if that is the same.
+            before_changes: Runs once the objects are known to fit, before any is changed.
         """
         rebuilt = self._take_rebuilt_files(verified)
         policy: type[Policy]
@@ -183,14 +190,15 @@ class LiveState:
         else:
             policy, only = LoadPolicy, as_names(only)
             config_changed = config is not None  # a new trial's settings always come from its own config
-        request = Request(config_changed, allow_pickle, only, as_names(allow_missing))
+        request = Request(config_changed or setup_changed, allow_pickle, only, as_names(allow_missing))
         if only is not None and config is not None:
             named = only if user_chose_only else ()
             request = replace(request, named_by_user=named, config_values=_leaves(config_to_json(config)))
 
-        prepared = self.prepare(roots, StateFiles.of(verified), policy, request)
+        prepared = self.prepare(roots, files or state_files(verified), policy, request)
         if prepared.plan.problems:
             raise StateMismatch(_mismatch_message(verified, prepared.plan, context))
+        before_changes()
         rng_state = self.apply(prepared, roots, rebuilt)
         if then:
             then()

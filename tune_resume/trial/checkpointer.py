@@ -6,7 +6,7 @@ loads it.
 
 import time
 import uuid
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tune_resume.checkpoint.fallback import CheckpointSelector, Load, RestoreOutcome
 from tune_resume.checkpoint.history import (
@@ -20,6 +20,7 @@ from tune_resume.checkpoint.history import (
     temporary_folders,
 )
 from tune_resume.checkpoint.manifest import ASKED, AUTOMATIC, Manifest
+from tune_resume.checkpoint.verify import Verified
 from tune_resume.errors import CannotResume, CheckpointDamaged
 from tune_resume.log import logger
 from tune_resume.storage.configs import config_to_json
@@ -37,6 +38,16 @@ class UnreportedResult(NamedTuple):
 
     result: dict[str, Any]
     checkpoint: StoragePath
+
+
+class Selector(Protocol):
+    """A `CheckpointSelector`, or one that picks for several ranks."""
+
+    unfinished: list[StoragePath]
+
+    def likely_manifest(self) -> Manifest | None: ...
+
+    def load_newest_intact(self, load: Load) -> RestoreOutcome: ...
 
 
 class TrialCheckpointer:
@@ -107,13 +118,17 @@ class TrialCheckpointer:
         self, progress: Progress, reason: str, rays_highest_number: int = -1, background: bool = False
     ) -> StoragePath:
         """Save in the trial's folder, under a number above any that the folder or Ray's records hold."""
-        assert self.saver.recent
         self.saver.wait()  # a background save takes its number only when it commits
+        target = self._prepare_next_target(rays_highest_number)
+        self.save(target, progress, reason, background)
+        self._mark_saved(progress.iteration)
+        return target
+
+    def _prepare_next_target(self, rays_highest_number: int) -> StoragePath:
+        assert self.saver.recent
         target = self.saver.recent.next_checkpoint(rays_highest_number)
         self._refuse_if_another_saved(target)
         self.remove_leftovers()
-        self.save(target, progress, reason, background)
-        self._mark_saved(progress.iteration)
         return target
 
     def remove_leftovers(self) -> None:
@@ -179,7 +194,8 @@ class TrialCheckpointer:
         """The seed of the checkpoint that `resume` will probably load, so that `setup` can use it."""
         if self.folder is None:
             return None
-        return self._selector(rays_checkpoint).likely_seed()
+        manifest = self._selector(rays_checkpoint).likely_manifest()
+        return manifest.seed if manifest else None
 
     def preview_resume(self, rays_checkpoint: StoragePath | None, verify: Load) -> RestoreOutcome:
         """Pick the checkpoint that `resume` will load, for a framework that reads its own files first."""
@@ -239,15 +255,24 @@ class TrialCheckpointer:
 
     def initialize_from(self, start: loader.StartingPoint) -> None:
         """Start a new trial from another run's objects. Put off if this trial has checkpoints."""
-        if self.folder and checkpoints(self.folder):
+        if self._has_checkpoints():
             # It is still needed if none of them turns out to be intact.
             self.deferred_initialize = start
             return
-        loaded = loader.load_named(start, self._source, self._trial)
+        loaded = self._load_named(start)
         self.deferred_initialize = None
         self._origin = {"how": "initialize_from", "id": loaded.manifest.id, "path": str(loaded.source)}
 
-    def _selector(self, rays_checkpoint: StoragePath | None) -> CheckpointSelector:
+    def _has_checkpoints(self) -> bool:
+        return bool(self.folder and checkpoints(self.folder))
+
+    def _load_all(self, checkpoint: StoragePath) -> Manifest:
+        return loader.load_all(checkpoint, self._source, self._trial)
+
+    def _load_named(self, start: loader.StartingPoint) -> Verified:
+        return loader.load_named(start, self._source, self._trial)
+
+    def _selector(self, rays_checkpoint: StoragePath | None) -> Selector:
         assert self.folder
         return CheckpointSelector(self.folder, self._identity, rays_checkpoint, self._trial.config)
 
@@ -257,7 +282,7 @@ class TrialCheckpointer:
         if not is_in_own_folder and predates_package(checkpoint):
             return None
         self.saver.wait()
-        manifest = loader.load_all(checkpoint, self._source, self._trial)
+        manifest = self._load_all(checkpoint)
         self._parent = manifest.id
         self._origin = manifest.origin
         return manifest

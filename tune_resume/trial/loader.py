@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from tune_resume.checkpoint.history import newest_if_trial_folder
 from tune_resume.checkpoint.manifest import FileEntry, Manifest, read_manifest
@@ -33,59 +34,77 @@ class StartingPoint:
 
 
 def load_all(checkpoint: StoragePath, source: StateSource, trial: TrialInfo) -> Manifest:
-    """Restore the objects, then the user's own files, then the random number generators."""
-    saved_seed = read_manifest(checkpoint).seed
+    manifest = read_manifest(checkpoint)
+    if manifest.world_size > 1:
+        raise CannotResume(
+            f"{checkpoint} was saved by {manifest.world_size} ranks together. Resume it with "
+            "DistributedLoop, on any number of ranks, or start a new run from it with initialize_from."
+        )
+    saved_seed = manifest.seed
     if saved_seed != source.seed:
         # What `setup` builds can depend on the seed. Verify first: a damaged checkpoint must change nothing.
-        with open_verified(checkpoint, can_do_without=_is_from_setup), _known_intact(checkpoint):
+        with open_verified(checkpoint, can_do_without=_is_from_setup), known_intact(checkpoint):
             source.set_up_again(saved_seed)
 
-    with open_verified(checkpoint, source.state.can_do_without) as verified, _known_intact(checkpoint):
-        manifest = verified.manifest
-        roots = source.roots()
-        user_code_notes = []
+    with open_verified(checkpoint, source.state.can_do_without) as verified, known_intact(checkpoint):
+        restore_all(verified, source, trial)
+    return verified.manifest
 
-        def after_objects_are_restored() -> None:
-            source.set_roots(roots)
-            if manifest.returned and changed_keys(manifest.config, trial.config):
-                user_code_notes.extend(load_user_files_and_compare(source, verified))
-            elif manifest.returned:
-                source.load_user_files(verified.folder, manifest.returned)
 
-        notes = source.state.restore(
-            roots,
-            verified,
-            config=trial.config,
-            allow_missing=source.allow_missing,
-            then=after_objects_are_restored,
-            context=provenance.changes_since(manifest, trial),
-        )
+def restore_all(verified: Verified, source: StateSource, trial: TrialInfo, **options: Any) -> None:
+    """The objects, then the user's own files, then the generators. `options` go to `LiveState.restore`."""
+    manifest = verified.manifest
+    roots = source.roots()
+    user_code_notes = []
+
+    def after_objects_are_restored() -> None:
+        source.set_roots(roots)
+        if manifest.returned and changed_keys(manifest.config, trial.config):
+            user_code_notes.extend(load_user_files_and_compare(source, verified))
+        elif manifest.returned:
+            source.load_user_files(verified.folder, manifest.returned)
+
+    notes = source.state.restore(
+        roots,
+        verified,
+        config=trial.config,
+        allow_missing=source.allow_missing,
+        then=after_objects_are_restored,
+        context=provenance.changes_since(manifest, trial),
+        **options,
+    )
     for note in notes + user_code_notes:
         logger.warning("Trial %s: %s", trial.trial_id, note)
-    return manifest
 
 
 def load_named(start: StartingPoint, source: StateSource, trial: TrialInfo) -> Verified:
     """Fill the named objects, and nothing else. For `initialize_from`."""
-    roots = source.roots()
-    source.state.note_setup(roots)
+    source.state.note_setup(source.roots())
     with open_verified(newest_if_trial_folder(start.checkpoint)) as verified:
-        notes = source.state.restore(
-            roots,
-            verified,
-            config=trial.config,
-            only=start.names,
-            user_chose_only=start.user_chose_names,
-            context=provenance.changes_since(verified.manifest, trial),
-        )
-    source.set_roots(roots)
-    for note in notes:
-        logger.warning("Trial %s: %s", trial.trial_id, note)
+        restore_named(verified, start, source, trial)
     return verified
 
 
+def restore_named(
+    verified: Verified, start: StartingPoint, source: StateSource, trial: TrialInfo, **options: Any
+) -> None:
+    roots = source.roots()
+    notes = source.state.restore(
+        roots,
+        verified,
+        config=trial.config,
+        only=start.names,
+        user_chose_only=start.user_chose_names,
+        context=provenance.changes_since(verified.manifest, trial),
+        **options,
+    )
+    source.set_roots(roots)
+    for note in notes:
+        logger.warning("Trial %s: %s", trial.trial_id, note)
+
+
 @contextmanager
-def _known_intact(checkpoint: StoragePath) -> Iterator[None]:
+def known_intact(checkpoint: StoragePath) -> Iterator[None]:
     """Damage that the user's own code finds elsewhere must not cause a fallback from this checkpoint."""
     try:
         yield

@@ -14,6 +14,7 @@ from tune_resume.state.paths import as_names
 from tune_resume.state.registry import can_restore_in_place
 from tune_resume.state.remote import Remote
 from tune_resume.state.rng import end_step, seed_everything
+from tune_resume.state.tracker import LiveState
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial import frames, provenance
@@ -67,6 +68,8 @@ class BaseLoop:
     state: dict[str, Any]
     """Numbers and other plain values to save. A restore fills it before the first step."""
 
+    _state_class = LiveState
+
     def __init__(
         self,
         folder: str | os.PathLike[str] | None,
@@ -89,8 +92,8 @@ class BaseLoop:
         self._trial = trial
         self._lease = lease
         self._not_saved = as_names(not_saved)
-        self._source = LoopSource(self, self._not_saved, allow_missing, actors)
-        self._checkpointer = TrialCheckpointer(self._source, trial)
+        self._source = LoopSource(self, self._state_class(self._not_saved, True, actors, self), allow_missing)
+        self._checkpointer = self._new_checkpointer()
         self._progress = Progress()
         self._step_metrics: dict[str, Any] | None = None  # what the current step has reported
         self._open_step: OpenStep | None = None
@@ -105,6 +108,9 @@ class BaseLoop:
             chosen_seed = choose_seed(trial.config, seed, trial.folder, tune_trial_id)
         self._source.seed = chosen_seed
         seed_everything(chosen_seed)
+
+    def _new_checkpointer(self) -> TrialCheckpointer:
+        return TrialCheckpointer(self._source, self._trial)
 
     @property
     def iteration(self) -> int:
@@ -304,16 +310,17 @@ class BaseLoop:
                 "Train inside `for step in loop.steps(...)`, or call loop.restore() first."
             )
         if folder is not None:
-            if not os.path.isdir(folder):
-                raise ValueError(
-                    f"report(folder={os.fspath(folder)!r}) is not a folder. Pass the one to save."
-                )
-            self._source.reported_folder = folder
+            self._report_folder(folder)
         if self._step_metrics is None:
             self._step_metrics = {}
         self._step_metrics.update(metrics)
         if self._open_step is None or not self._open_step.is_running:
             self._end_step()
+
+    def _report_folder(self, folder: str | os.PathLike[str]) -> None:
+        if not os.path.isdir(folder):
+            raise ValueError(f"report(folder={os.fspath(folder)!r}) is not a folder. Pass the one to save.")
+        self._source.reported_folder = folder
 
     def _leave_step(self, step: OpenStep) -> None:
         """The loop's body ended early. The step may be half done, so it is not saved."""
@@ -366,8 +373,8 @@ class BaseLoop:
         if self._tune_trial:
             return  # there, another seed or config is the scheduler's doing
         changes = provenance.config_changes(manifest, self._trial)
-        if self._requested_seed not in (None, manifest.seed):
-            changes.append(f"seed {manifest.seed} -> {self._requested_seed}, which is ignored")
+        if self._requested_seed not in (None, self._source.seed):
+            changes.append(f"seed {self._source.seed} -> {self._requested_seed}, which is ignored")
         if changes:
             logger.warning(
                 "%s holds a run with other settings (%s). It continues after that run's %d steps. "

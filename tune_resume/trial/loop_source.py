@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from tune_resume.errors import CannotResume, UnsavableState
 from tune_resume.log import logger
-from tune_resume.state.remote import Remote
 from tune_resume.state.tracker import LiveState
 from tune_resume.storage.layout import PACKAGE_DIR, RAY_METADATA
 from tune_resume.storage.path import StoragePath
@@ -22,12 +21,10 @@ class HasState(Protocol):
 
 
 class LoopSource:
-    def __init__(
-        self, loop: HasState, not_saved: Iterable[str], allow_missing: Iterable[str], actors: Remote
-    ) -> None:
+    def __init__(self, loop: HasState, state: LiveState, allow_missing: Iterable[str]) -> None:
         self._loop = loop
         self.seed = 0
-        self.state = LiveState(not_saved, True, actors, loop)
+        self.state = state  # of the tracked objects
         self.allow_missing = allow_missing
         self.objects: dict[str, Any] = {}
         self.is_restored = False  # whether `Loop.restore` has run

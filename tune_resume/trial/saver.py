@@ -28,7 +28,7 @@ class CheckpointSaver:
     def save(self, target: StoragePath, manifest: Manifest, background: bool) -> None:
         """With `background`, return once the state is copied, and write that copy in another thread."""
         self.wait()
-        with _reporting_failure(target, manifest):
+        with reporting_failure(target, manifest):
             writer = CheckpointWriter(target, self._trial.pool)
             try:
                 capture = self._capture(writer, manifest, background)
@@ -65,17 +65,20 @@ class CheckpointSaver:
         source = self._source
         capture = source.state.capture(source.roots(), detached=background)
         try:
-            manifest.returned = source.save_user_files(writer.folder)
+            self._save_user_files(writer, manifest)
         finally:
             # The user's code may draw random numbers, and a save must not change the run.
             capture.restore_generators()
         manifest.pickled = capture.pickled
         return capture
 
+    def _save_user_files(self, writer: CheckpointWriter, manifest: Manifest) -> None:
+        manifest.returned = self._source.save_user_files(writer.folder)
+
     def _write(
         self, writer: CheckpointWriter, capture: Capture, target: StoragePath, manifest: Manifest
     ) -> None:
-        with _reporting_failure(target, manifest), writer:
+        with reporting_failure(target, manifest), writer:
             writer.add_user_files()
             capture.write(writer)
             writer.commit(manifest)
@@ -87,7 +90,7 @@ class CheckpointSaver:
 
 
 @contextmanager
-def _reporting_failure(target: StoragePath, manifest: Manifest) -> Iterator[None]:
+def reporting_failure(target: StoragePath, manifest: Manifest) -> Iterator[None]:
     """Turn any error that is not one of the package's into `SaveFailed`."""
     try:
         yield

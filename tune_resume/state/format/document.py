@@ -99,7 +99,10 @@ class StateFiles:
         self.nodes[ROOTS]["parts"][f".{path}"] = value
 
     def of_actor(self, number: int) -> StateFiles:
-        folder = actor_folder(number)
+        return self.subfolder(actor_folder(number))
+
+    def subfolder(self, folder: str) -> StateFiles:
+        """The state that another process saved there. `folder` ends with a slash."""
         names = frozenset(name.removeprefix(folder) for name in self.names if name.startswith(folder))
         return StateFiles(lambda name: self.open(folder + name), names)
 
@@ -125,7 +128,11 @@ class StateFiles:
 
     def entry(self, array: str) -> dict[str, Any]:
         header = self._header(self.file_of[array])[1]
-        return dict(header[array if array in header else SINGLE_ARRAY_KEY])
+        key = self.key_in_file(array)
+        return dict(header[key if key in header else SINGLE_ARRAY_KEY])
+
+    def key_in_file(self, array: str) -> str:
+        return array
 
     def span(self, array: str) -> tuple[int, int]:
         """Where an array's stored bytes start in its file, and how many they are."""

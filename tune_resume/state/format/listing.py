@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tune_resume.checkpoint.verify import BLOCK, open_verified
+from tune_resume.checkpoint.verify import BLOCK, Verified, open_verified
 from tune_resume.errors import CheckpointDamaged
 from tune_resume.state.format import kinds
 from tune_resume.state.format.document import (
@@ -22,6 +22,7 @@ from tune_resume.state.format.document import (
     join,
     node_ref,
 )
+from tune_resume.state.format.ranks import RankFiles, state_files
 from tune_resume.storage.path import StoragePath
 
 MAX_DESCRIPTION_LENGTH = 72
@@ -50,7 +51,7 @@ def list_contents(checkpoint: StoragePath) -> dict[str, Item]:
     """By dotted path. Raises `CheckpointDamaged` if the checkpoint is."""
     with open_verified(checkpoint) as verified:
         try:
-            return {path: item for path, item, _ in _entries(StateFiles.of(verified), "")}
+            return {path: item for path, item, _ in _entries_of_all_ranks(verified)}
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise CheckpointDamaged(
                 f"{checkpoint.name}'s {DOCUMENT} is not a saved state: {error!r}"
@@ -60,8 +61,20 @@ def list_contents(checkpoint: StoragePath) -> dict[str, Item]:
 def each_item(checkpoint: StoragePath) -> Iterator[tuple[str, Item, list[Any]]]:
     """Each path with its item and the plain values or flat arrays behind it, read one at a time."""
     with open_verified(checkpoint) as verified:
-        for path, item, read in _entries(StateFiles.of(verified), ""):
+        for path, item, read in _entries_of_all_ranks(verified):
             yield path, item, read()
+
+
+def _entries_of_all_ranks(verified: Verified) -> Iterator[Entry]:
+    """Rank 0's, and then those of each other rank that differ from it."""
+    digests = {}
+    for path, item, read in _entries(state_files(verified), ""):
+        digests[path] = item.digest
+        yield path, item, read
+    for rank in range(1, verified.manifest.world_size):
+        for path, item, read in _entries(RankFiles(verified, rank), ""):
+            if digests.get(path) != item.digest:
+                yield f"{path} (rank {rank})", item, read
 
 
 def _entries(files: StateFiles, prefix: str) -> Iterator[Entry]:
@@ -129,6 +142,8 @@ def _array_item(files: StateFiles, node: Node, paths: list[str], plain: dict[str
             size += length
     if not view and node.get("shape") in ([], [1]) and node["dtype"] in _NUMERIC:
         description += f" = {np.frombuffer(block, node['dtype'], 1)[0]}"
+    if len(node.get("pieces", ())) > 1:
+        description += f", in {len(node['pieces'])} shards"
     if plain.get(".requires_grad") is False and node["class"].endswith("Parameter"):
         description += ", frozen"
     return Item(description, size, digest.hexdigest())

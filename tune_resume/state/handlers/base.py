@@ -120,6 +120,12 @@ class BuildContext(RestoreContext, Protocol):
     def read_later(self, into: np.ndarray) -> None:
         """Faster than `read`. The bytes arrive before any `fill` is called."""
 
+    def read_array(self, index: int, into: np.ndarray) -> None:
+        """For a node that has several arrays."""
+
+    def live_object(self, number: int) -> Any:
+        """What another saved node is restored into, or `ABSENT`."""
+
     def view_base(self) -> Array:
         """The restored array that this one is a view of. Only for a node that has "view"."""
 

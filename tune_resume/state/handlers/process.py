@@ -248,6 +248,7 @@ _LEFT_OUT_CLASSES = """
     torch.Graph torch.SummaryWriter tensorboardX.SummaryWriter tqdm.tqdm wandb.Run keras.Tracker
     datasets.arrow_dataset.Dataset datasets.dataset_dict.DatasetDict datasets.iterable_dataset.IterableDataset
     ray.Dataset tensorflow.DatasetV2 multiprocessing._ConnectionBase selectors.BaseSelector
+    torch.FSDPState torch.FSDPParamGroup torch.DeviceMesh
 """
 
 REGISTRATIONS = [

@@ -22,6 +22,7 @@ from tune_resume.state.handlers.base import (
 )
 from tune_resume.state.handlers.getstate import GETSTATE
 from tune_resume.state.handlers.objects import PICKLE, AttributesHandler
+from tune_resume.state.handlers.torch_shards import is_fsdp_hook, reshard_if_fsdp, sharded_like
 from tune_resume.state.names import ABSENT
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -40,6 +41,24 @@ def _internal_attributes() -> frozenset[str]:
     return frozenset({*_TABLES, *_hook_attributes(), "_non_persistent_buffers_set", "_compiled_call_impl"})
 
 
+def _own_attributes(module: Any) -> dict[str, Any]:
+    """Without torch's bookkeeping. FSDP2 keeps its own under names that are new in each process."""
+    internal = _internal_attributes()
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in internal and not name.startswith("__composable_api_")
+    }
+
+
+def _saved_hooks(state: dict[str, Any], name: str) -> dict[int, Any]:
+    """Without those for `state_dict` that FSDP2 adds in its first forward pass, and so in every process."""
+    hooks = state.get(name, {})
+    if not hooks or "state_dict" not in name:
+        return hooks
+    return {key: hook for key, hook in hooks.items() if not is_fsdp_hook(hook)}
+
+
 class BaseModuleHandler(Handler):
     """Parameters, buffers and submodules are parts under their own names, as in a `state_dict`."""
 
@@ -55,9 +74,12 @@ class BaseModuleHandler(Handler):
         return parts | self.other_parts(obj)
 
     def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
+        reshard_if_fsdp(obj)
         state = vars(obj)
         node["tables"] = [list(getattr(obj, table).keys()) for table in _TABLES]
-        if hook_keys := {name: list(state[name]) for name in _hook_attributes() if state.get(name)}:
+        if hook_keys := {
+            name: list(_saved_hooks(state, name)) for name in _hook_attributes() if state.get(name)
+        }:
             node["hooks"] = hook_keys
         if non_persistent := state.get("_non_persistent_buffers_set"):
             node["transient"] = sorted(non_persistent)
@@ -72,11 +94,10 @@ class ModuleHandler(BaseModuleHandler):
     class_may_change = True  # a lazy module's does when it is built
 
     def other_parts(self, obj: Any) -> Parts:
-        state, internal = vars(obj), _internal_attributes()
-        parts = {"." + name: value for name, value in state.items() if name not in internal}
+        state, parts = vars(obj), to_parts(_own_attributes(obj))
         for name in _hook_attributes():
             # A hook's key counts every hook that the process ever made, so its position is used instead.
-            for position, hook in enumerate(state.get(name, {}).values()):
+            for position, hook in enumerate(_saved_hooks(state, name).values()):
                 parts[f":{name}[{position}]"] = hook
         return parts
 
@@ -122,8 +143,7 @@ class ModuleHandler(BaseModuleHandler):
             members = {name: attributes.pop(name) for name in list(attributes) if table_of.get(name) == table}
             state[table].clear()
             state[table].update(members)
-        internal = _internal_attributes()
-        deleted = [name for name in state if name not in attributes and name not in internal]
+        deleted = [name for name in _own_attributes(obj) if name not in attributes]
         set_attributes(obj, attributes, deleted)
         state["_non_persistent_buffers_set"].update(node.get("transient", ()))
         _restore_hooks(state, parts, node.get("hooks", {}))
@@ -138,7 +158,7 @@ def _restore_hooks(state: dict[str, Any], parts: Parts, saved_keys: dict[str, li
     saved = {}
     for name in _hook_attributes():
         saved[name] = [hook for label, hook in hook_parts.items() if label.startswith(f"{name}[")]
-    if all(same_objects(state[name].values(), hooks) for name, hooks in saved.items()):
+    if all(same_objects(_saved_hooks(state, name).values(), hooks) for name, hooks in saved.items()):
         return
     handle_class = torch.utils.hooks.RemovableHandle
     for name, hooks in saved.items():
@@ -147,7 +167,8 @@ def _restore_hooks(state: dict[str, Any], parts: Parts, saved_keys: dict[str, li
             handle_class.next_id = max(handle_class.next_id, max(keys) + 1)
         while len(keys) < len(hooks):
             keys.append(handle_class(state[name]).id)
-        state[name].clear()
+        for key in list(_saved_hooks(state, name)):
+            del state[name][key]
         state[name].update(zip(keys, hooks, strict=False))
 
 
@@ -210,7 +231,7 @@ def _move_state_to_parameters(optimizer: Any, group: dict[str, Any]) -> None:
         state = optimizer.state.get(parameter, {})
         for key, value in state.items():
             if torch.is_tensor(value) and (all_on_device or key not in _STATE_KEPT_ON_CPU):
-                state[key] = value.to(parameter.device)
+                state[key] = sharded_like(parameter, value.to(parameter.device))
 
 
 class HookHandleHandler(Handler):

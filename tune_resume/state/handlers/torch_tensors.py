@@ -10,6 +10,7 @@ from tune_resume.state.arrays.safetensors import fingerprint
 from tune_resume.state.arrays.torch_arrays import TORCH, is_in_host_memory, own_elements, own_memory
 from tune_resume.state.arrays.torch_devices import available_device
 from tune_resume.state.format.document import Node
+from tune_resume.state.handlers import torch_shards
 from tune_resume.state.handlers.base import (
     BuildContext,
     CannotSave,
@@ -22,7 +23,7 @@ from tune_resume.state.handlers.base import (
 )
 from tune_resume.state.handlers.objects import PICKLE, USE_REGISTER
 from tune_resume.state.handlers.process import LEFT_OUT
-from tune_resume.state.names import ABSENT
+from tune_resume.state.names import ABSENT, class_name
 from tune_resume.state.values import torch_dtype
 
 # The attribute that holds a tensor's hooks, and the method that adds one.
@@ -47,6 +48,8 @@ class TensorHandler(Handler):
         if obj.is_meta and from_setup:
             return LEFT_OUT
         if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # it wraps other tensors
+            if obj.requires_grad and torch_shards.is_sharded(obj):
+                raise CannotSave("is sharded over several ranks. Use DistributedLoop on every rank")
             if obj.requires_grad:
                 raise CannotSave(
                     f"is a {type(obj).__qualname__}, which has no plain memory to save. {USE_REGISTER}"
@@ -65,16 +68,7 @@ class TensorHandler(Handler):
         node["shape"] = list(obj.shape)
         if not obj.is_contiguous():  # the layout decides which kernels run, and so the rounding
             node["strides"] = [stride * obj.itemsize for stride in obj.stride()]
-        parts = to_parts(vars(obj))
-        if obj.is_leaf:
-            parts[".requires_grad"] = obj.requires_grad
-            if gradients.is_needed(obj):
-                parts[".grad"] = obj.grad
-                node["unused_grad"] = gradients.is_unused(obj.grad)
-            for name in _HOOKS:
-                for position, hook in enumerate(_hooks(obj, name).values()):
-                    parts[f":{name}[{position}]"] = hook
-        return parts, [obj]
+        return _describe_parts(obj, node), [obj]
 
     def column_key(self, obj: Any, context: SaveContext) -> tuple[Any, ...] | None:
         import torch
@@ -110,6 +104,8 @@ class TensorHandler(Handler):
         dtype, shape = torch_dtype(node["dtype"]), tuple(node["shape"])
         device = available_device(context.device_for(node["device"]))
         keep_live = context.mode.keeps_live_arrays
+        if "shard" in node or torch_shards.is_sharded(live):
+            return torch_shards.restore(context, dtype, device)
         fits = False  # whether the values can go into the live tensor's memory
         if live is not ABSENT:
             if torch.nn.parameter.is_lazy(live):
@@ -173,6 +169,40 @@ def _put_in_place(saved: Any, context: BuildContext) -> Any:
     return context.live
 
 
+class ShardHandler(TensorHandler):
+    """Describes a `DTensor` as the whole tensor that it stands for, so that either loads into the other.
+
+    Only `ShardedState` uses it, and adds the shard itself to the walk.
+    """
+
+    is_stored = False
+
+    def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
+        import torch
+
+        node.update(dtype=TORCH.dtype_name(obj), shape=list(obj.shape), device=str(obj.device))
+        node["class"] = class_name(
+            torch.nn.Parameter if isinstance(obj, torch.nn.Parameter) else torch.Tensor
+        )
+        node["shard"] = torch_shards.describe_shard(obj)
+        parts = _describe_parts(obj, node)
+        parts.pop("._is_param", None)  # how torch marks a DTensor as a parameter
+        return parts, []
+
+
+def _describe_parts(tensor: Any, node: Node) -> Parts:
+    parts = to_parts(vars(tensor))
+    if tensor.is_leaf:
+        parts[".requires_grad"] = tensor.requires_grad
+        if gradients.is_needed(tensor):
+            parts[".grad"] = tensor.grad
+            node["unused_grad"] = gradients.is_unused(tensor.grad)
+        for name in _HOOKS:
+            for position, hook in enumerate(_hooks(tensor, name).values()):
+                parts[f":{name}[{position}]"] = hook
+    return parts
+
+
 def _hooks(tensor: Any, name: str) -> dict[int, Any]:
     return getattr(tensor, name, None) or {}
 
@@ -231,6 +261,7 @@ class TorchGeneratorHandler(Handler):
 
 
 TENSOR = TensorHandler("tensor")
+SHARD = ShardHandler(TENSOR.kind)
 
 REGISTRATIONS = [
     Registration(TENSOR, class_names=["torch.Tensor"]),

@@ -205,6 +205,12 @@ class NodeBuild:
     def read_later(self, into: np.ndarray) -> None:
         self._builder.reader.read_later(self._number, into)
 
+    def read_array(self, index: int, into: np.ndarray) -> None:
+        self._builder.reader.read(self._number, index, into)
+
+    def live_object(self, number: int) -> Any:
+        return self._plan.live.get(number, ABSENT)
+
     def view_base(self) -> Any:
         return self._builder.object(self.node["view"]["of"])
 

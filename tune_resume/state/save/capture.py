@@ -46,7 +46,7 @@ class Writer(Protocol):
 
 class Capture:
     def __init__(self, walk: Walk, baseline: Baseline, rng_state: dict[str, Any]) -> None:
-        self._nodes, self._baseline, self._rng_state = walk.nodes, baseline, rng_state
+        self.nodes, self._baseline, self._rng_state = walk.nodes, baseline, rng_state
         self.arrays = walk.arrays
         self.pickled = [node["path"] for node in walk.nodes if handler_for_node(node).is_pickle]
         self._actor_files: dict[str, np.ndarray] = {}
@@ -56,12 +56,18 @@ class Capture:
 
     def add_actor(self, number: int, files: dict[str, np.ndarray], pickled: list[str]) -> None:
         self._actor_files.update({actor_folder(number) + name: data for name, data in files.items()})
-        self.pickled += [f"{self._nodes[number]['path']}.{name}" for name in pickled]
+        self.pickled += [f"{self.nodes[number]['path']}.{name}" for name in pickled]
         self._count_bytes(number, sum(data.nbytes for data in files.values()))
 
     def _count_bytes(self, number: int, size: int) -> None:
-        root = _END_OF_ROOT_NAME.split(self._nodes[number]["path"], maxsplit=1)[0]
+        root = _END_OF_ROOT_NAME.split(self.nodes[number]["path"], maxsplit=1)[0]
         self._bytes_by_root[root] += size
+
+    def leave_out_arrays(self, number: int) -> None:
+        """Another rank writes this node's."""
+        node = self.nodes[number]
+        if unchanged := self._baseline.fingerprints_if_unchanged(node, self.arrays.pop(number)):
+            node["hashes"] = [entry.hash for entry in unchanged]
 
     def restore_generators(self) -> None:
         """Put the global random generators back as they were at the capture."""
@@ -80,7 +86,7 @@ class Capture:
         jobs, file_of, sparse = self._array_jobs(writer)
         for name, data in self._actor_files.items():
             jobs.append(_write_job(writer, name, [data.data]))
-        document = {"format": FORMAT, "arrays": file_of, "nodes": self._nodes}
+        document = {"format": FORMAT, "arrays": file_of, "nodes": self.nodes}
         if sparse:
             document["sparse"] = {name: asdict(stored) for name, stored in sparse.items()}
         # The baseline's JSON never changes, so it is spliced in and not encoded at every save.
@@ -101,7 +107,7 @@ class Capture:
         shards: list[dict[str, Array]] = [{}]
         shard_bytes = 0
         for number, arrays in self.arrays.items():
-            node = self._nodes[number]
+            node = self.nodes[number]
             node["data"] = []
             unchanged = self._baseline.fingerprints_if_unchanged(node, arrays)
             if unchanged:
