@@ -91,14 +91,15 @@ def plain_trial(folder, *rows):
     return folder
 
 
-def snapshot(statuses, iterations=None):
+def snapshot(statuses, iterations=None, start_time=1.7e9):
     def entry(trial, status):
         known = {"trial_id": trial, "status": status, "relative_logdir": f"Train_{trial}"}
         last = {"training_iteration": iterations[trial]} if iterations and iterations[trial] else {}
         return [json.dumps(known), json.dumps({"last_result": last})]
 
     entries = [entry(trial, status) for trial, status in statuses.items()]
-    return json.dumps({"trial_data": entries, "runner_data": {"_metric": "loss"}}).encode()
+    run = {"_metric": "loss", "_start_time": start_time}
+    return json.dumps({"trial_data": entries, "runner_data": run}).encode()
 
 
 def save(trial, trial_id, iteration, reason="asked", pool=None):

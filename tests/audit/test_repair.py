@@ -55,6 +55,11 @@ def cut_a_later_runs(folder):
     (folder / f"search_gen_state-{LATER}.json").write_bytes(PICKLE)
 
 
+def begin_in_a_later_time_zone(folder):
+    (folder / f"experiment_state-{LATER}.json").write_bytes(snapshot({WINNER: "RUNNING"}, start_time=1.6e9))
+    (folder / f"search_gen_state-{LATER}.json").write_bytes(PICKLE)
+
+
 def put_out_of_step(folder):
     cut(folder / SEARCHER)
     (folder / SNAPSHOT).write_bytes(snapshot({WINNER: "RUNNING"}))
@@ -76,7 +81,7 @@ def top_level(folder):
         *(lambda folder, name=name: flip(folder / name) for name in DRIVER_FILES),
         *(lambda folder, name=name: (folder / name).unlink() for name in DRIVER_FILES),
         lambda folder: replace_with_a_folder(folder / SNAPSHOT),
-        *(start_afresh, cut_a_later_runs, put_out_of_step),
+        *(start_afresh, cut_a_later_runs, begin_in_a_later_time_zone, put_out_of_step),
         lambda folder: flip(folder / "tune_resume/searcher.memory"),
         lambda folder: flip(folder / NEWEST / "weights"),
         lambda folder: shutil.copytree(

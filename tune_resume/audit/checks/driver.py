@@ -79,10 +79,25 @@ def resume_blockers(experiment: Experiment) -> dict[str, str]:
         elif expected > newest and expected not in bad_links:
             blockers[expected] = "is missing"
 
+    for name in _stale_snapshots_that_sort_last(experiment):
+        blockers.setdefault(name, "is from an earlier run in another time zone, and hides a newer snapshot")
+
     knows_of_a_snapshot = any(map(is_snapshot, (*files.names, *blockers, *bad_links)))
     if _should_have_snapshot(experiment) and not knows_of_a_snapshot:
         blockers[f"{SNAPSHOT_PREFIX}.json"] = "is missing (Ray adds the run's start time to this name)"
     return blockers
+
+
+def _stale_snapshots_that_sort_last(experiment: Experiment) -> list[str]:
+    """Names are in local time, and drivers of earlier releases did not make their own sort last."""
+    snapshots = experiment.driver_files.snapshots
+    start_times = {name: snapshot.start_time for name, snapshot in snapshots.items() if snapshot.start_time}
+    last_written = next((name for name in start_times if name in experiment.good_copies), None)
+    if last_written is None:
+        return []
+    return [
+        name for name, at in start_times.items() if name > last_written and at < start_times[last_written]
+    ]
 
 
 def _should_have_snapshot(experiment: Experiment) -> bool:

@@ -29,6 +29,7 @@ class Snapshot:
     trials: dict[str, SnapshotTrial]  # by trial id
     metric: str | None
     failed_fast: bool  # under `fail_fast`, an error made Ray terminate every other trial
+    start_time: float | None  # of the driver that wrote it, in seconds since the epoch
 
 
 def parse_snapshot(data: bytes) -> Snapshot:
@@ -37,12 +38,13 @@ def parse_snapshot(data: bytes) -> Snapshot:
         stored_trials = state["trial_data"] if "trial_data" in state else state["checkpoints"]
         trials = {trial.trial_id: trial for trial in map(_parse_trial, stored_trials)}
         run = state["runner_data"]
-        metric = run.get("_metric")
+        metric, start_time = run.get("_metric"), run.get("_start_time")
     except (TypeError, KeyError, AttributeError, ValueError):
         raise Malformed("does not hold Ray's list of trials") from None
     # With fail_fast="raise", the driver ends without terminating any.
     failed_fast = run.get("_fail_fast") is True and run.get("_has_errored") is True
-    return Snapshot(trials, metric if isinstance(metric, str) else None, failed_fast)
+    start_time = start_time if isinstance(start_time, float) else None
+    return Snapshot(trials, metric if isinstance(metric, str) else None, failed_fast, start_time)
 
 
 def _parse_trial(stored: Any) -> SnapshotTrial:
