@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tune_resume.errors import CannotResume
 from tune_resume.experiment.script_lease import ScriptLease
 from tune_resume.log import logger
 from tune_resume.state.save.last_setup import free_last_weights
@@ -71,6 +72,11 @@ class Loop(BaseLoop):
     ) -> None:
         caller = inspect.stack(context=0)[1]
         tune_trial = current_tune_trial()
+        if (workers := getattr(tune_trial, "world_size", 1)) > 1:
+            raise CannotResume(
+                f"This trial runs on {workers} Ray Train workers, and a Loop does not keep them in step. "
+                "Use DistributedLoop on every worker."
+            )
         if tune_trial:  # under `reuse_actors`, this process may have run another trial
             free_last_weights()
         super().__init__(
@@ -116,6 +122,9 @@ def warn_about_misspelt_options(names: Iterable[str]) -> None:
 
 
 def current_tune_trial() -> TuneTrial | None:
+    train_ranks = sys.modules.get("tune_resume.tune.worker.train_ranks")  # in a worker of Ray Train's
+    if train_ranks and train_ranks.RankTrial.current:
+        return train_ranks.RankTrial.current
     if "ray.tune" not in sys.modules:  # a plain script need not wait for Ray to be imported
         return None
     from tune_resume.tune.private.worker import FunctionTrial

@@ -136,12 +136,6 @@ def test_an_attribute_that_cannot_be_saved_is_named(tmp_path):
     call(TRAIN, new_config(tmp_path / "b", holds_generator=True, not_saved=["model.numbers"]))
 
 
-@pytest.mark.soak
-def test_several_processes_are_refused(tmp_path):
-    outcome = run(TRAIN, new_config(tmp_path / "run", trainer={"devices": 2, "strategy": "ddp_fork"}))
-    assert "The trainer runs in 2 processes" in outcome.output
-
-
 def test_the_old_recipe_still_resumes_and_is_warned(tmp_path):
     recipe = "tests.frameworks.programs.lightning_with_loop:train"
     expected = call(recipe, str(tmp_path / "unbroken"), 3, preload=MODULE)

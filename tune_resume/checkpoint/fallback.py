@@ -46,10 +46,12 @@ class CheckpointSelector:
         identity: Identity,
         rays_checkpoint: StoragePath | None,
         config: Mapping[str, Any],
+        read_only: bool = False,
     ) -> None:
         self._folder = folder
         self._identity = identity
         self._config = config
+        self._read_only = read_only  # if so, damaged checkpoints are passed over, and not set aside
         self.unfinished: list[StoragePath] = []  # uploads that `load_newest_intact` passed over
         # Ray's checkpoint is either this trial's own, or another trial's that this one is to copy.
         self._recorded: StoragePath | None = None
@@ -97,7 +99,7 @@ class CheckpointSelector:
             except CheckpointDamaged as error:
                 if _number(checkpoint) > recorded_number and is_unfinished_upload(checkpoint):
                     self.unfinished.append(checkpoint)
-                else:
+                elif not self._read_only:
                     skipped.append(f"{error} ({_try_to_set_aside(checkpoint, error)})")
                 continue
             is_unknown_to_ray = _number(checkpoint) > recorded_number

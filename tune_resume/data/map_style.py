@@ -50,6 +50,9 @@ class MapStyleReader(Reader):
             return cursor.notes
         return cursor.notes | {"earlier": changed_since(self._inputs_at_worker_start, self._worker_inputs)}
 
+    def _batch_seed(self, cursor: Cursor, position: int) -> int:
+        return cursor.seed_for(position, self.rank) if self.rank else cursor.seed_for(position)
+
     def _read_in_process(self, cursor: Cursor) -> Iterator[Any]:
         """Seeding costs as much as a small batch, so only the generators that the dataset uses are seeded.
 
@@ -64,11 +67,11 @@ class MapStyleReader(Reader):
             position = cursor.position
             cursor.position += 1  # as in a DataLoader, a batch that raises is skipped
             if is_check_due:
-                batch, used = call_and_find_draws(cursor.seed_for(position), fetch)
+                batch, used = call_and_find_draws(self._batch_seed(cursor, position), fetch)
                 cursor.notes["libraries"] = sorted({*used, *(libraries or ())})
                 yield batch
             elif libraries:
-                yield call_seeded(cursor.seed_for(position), fetch, libraries)
+                yield call_seeded(self._batch_seed(cursor, position), fetch, libraries)
             else:
                 yield fetch()
 
@@ -77,7 +80,7 @@ class MapStyleReader(Reader):
         already_read = cursor.position % self.loader.num_workers
         first = cursor.position - already_read
         self._tasks.pending = (
-            _WorkerTask(indices, cursor.epoch, cursor.seed_for(position))
+            _WorkerTask(indices, cursor.epoch, self._batch_seed(cursor, position))
             for position, indices in enumerate(self._order.indices(cursor, first), first)
         )
         iterator = self._start_workers(cursor)

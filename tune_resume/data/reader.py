@@ -10,6 +10,9 @@ from tune_resume.data.cursor import Cursor
 class Reader(ABC):
     """Reads one loader, an epoch at a time."""
 
+    # Ranks that share a seed agree on the order of the rows, but each has its own augmentation.
+    rank = 0
+
     def __init__(self, loader: Any) -> None:
         self.loader = loader
 

@@ -30,7 +30,6 @@ else:
     from lightning.pytorch import Callback
 
 CHECKPOINT_FILE = "last.ckpt"
-PROGRESS_FILE = "progress.pt"  # what is needed before Lightning has loaded its own file
 # A LightningModule's attributes that belong to the running trainer.
 _TRAINERS_ATTRIBUTES = ("_trainer", "_current_fx_name", "_metric_attributes")
 _TUNER_CALLBACKS = {"LearningRateFinder", "BatchSizeFinder"}
@@ -40,7 +39,8 @@ class ResumeCallback(Callback):
     """Saves a `Trainer.fit` after each epoch and each validation, and resumes it exactly.
 
     Create it before your model and data, since it seeds Python, NumPy and torch. Inside Tune it reports the
-    logged metrics after each validation, or after each epoch if there is no validation.
+    logged metrics after each validation, or after each epoch if there is no validation. Under DDP, every
+    rank must see the same folder.
 
     Args:
         folder: Where the checkpoints go, as a local path or a URI. Inside Tune, the trial's folder is used.
@@ -50,7 +50,8 @@ class ResumeCallback(Callback):
     Raises:
         ValueError: There is no `folder`, and this is not a Tune trial.
         CannotResume: The folder's checkpoints are not this callback's. From `fit`: it was not given
-            `checkpoint`, the data is split differently than before, or it runs in several processes.
+            `checkpoint`, the data is split differently than before, the strategy shards the model, or the
+            number of processes has changed.
         UnsavableState: From `fit`: an attribute of the model cannot be saved.
 
     Example:
@@ -76,16 +77,12 @@ class ResumeCallback(Callback):
         self._has_validated = False  # since the last commit
         self._has_unsaved_epoch = False
         self._is_committing = False
+        self._is_mid_epoch = False  # whether this epoch has had a batch
         # For a resume
-        saved_folder = self._run.saved_folder
-        self._saved = (
-            torch.load(saved_folder / PROGRESS_FILE, "cpu", weights_only=False) if saved_folder else {}
-        )
-        self._is_mid_epoch = self._saved.get("is_mid_epoch", False)  # whether this epoch has had a batch
+        self._saved: dict[str, Any] = {}
         self._was_given_checkpoint = False
         self._limits: tuple[int, int] | None = None  # max_epochs and max_steps
         self._paused_val_limit: float | None = None
-        self._averages = EpochAverages(self._saved.get("averages", ()), self._run.trial_id is not None)
 
     @property
     def checkpoint(self) -> str | None:
@@ -98,15 +95,16 @@ class ResumeCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        if trainer.world_size > 1:
-            raise CannotResume(
-                f"The trainer runs in {trainer.world_size} processes, and ResumeCallback can resume only "
-                "one. Pass devices=1 and num_nodes=1, or leave the callback out."
-            )
+        _check_strategy(trainer)
         if self._run.is_restored:
             raise CannotResume(
                 "This ResumeCallback has served a fit() already. Make a new one for each call to fit()."
             )
+        self._run.start(trainer.world_size)
+        if folder := self._run.saved_folder:
+            self._saved = torch.load(_progress_file(folder, self._run.rank), "cpu", weights_only=False)
+            self._is_mid_epoch = self._saved["is_mid_epoch"]
+        self._averages = EpochAverages(self._saved.get("averages", ()), self._run.trial_id is not None)
         # Early, because `trainer.estimated_stepping_batches` makes the loaders. A tuner trains first, though.
         class_names = {cls.__name__ for callback in trainer.callbacks for cls in type(callback).__mro__}
         if not class_names & _TUNER_CALLBACKS:
@@ -122,7 +120,13 @@ class ResumeCallback(Callback):
         folder = self._run.saved_folder
         if folder and trainer.state.fn == "fit" and str(trainer.ckpt_path) == self.checkpoint:
             self._was_given_checkpoint = True
-            restore_best_models(trainer, folder, checkpoint["callbacks"])
+            states = checkpoint["callbacks"]
+            with self._run.together("restoring the best model"):
+                if trainer.is_global_zero:
+                    restore_best_models(trainer, folder, states)
+            # Rank 0 alone knows which files exist. A callback's other state may differ between ranks.
+            keys = [callback.state_key for callback in trainer.checkpoint_callbacks]
+            states.update(trainer.strategy.broadcast({key: states[key] for key in keys if key in states}))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._saved and not self._was_given_checkpoint:
@@ -168,7 +172,7 @@ class ResumeCallback(Callback):
         # With reload_dataloaders_every_n_epochs, new loaders replace those that have been read.
         self._loaders = [earlier for earlier in self._loaders if earlier.first_epoch == trainer.current_epoch]
         seed = derive_seed(run.seed, "training", len(self._loaders))
-        wrapped = TrainingLoader(loader, seed, trainer.current_epoch, self._before_batch)
+        wrapped = TrainingLoader(loader, seed, trainer, self._before_batch)
         self._loaders.append(wrapped)
         if len(self._loaders) > 1 and not all(each.has_length() for each in self._loaders):
             raise CannotResume(
@@ -209,8 +213,9 @@ class ResumeCallback(Callback):
         objects = {"model": model, "cursors": self._cursors}
         if not trainer.reload_dataloaders_every_n_epochs:
             objects["loaders"] = [loader.inner_loader for loader in self._loaders]
-            if self._saved and self._saved["splits"] != [each.split_checksum() for each in self._loaders]:
-                raise different_split(self.checkpoint)
+            with self._run.together("comparing the split"):
+                if self._saved and self._saved["splits"] != [each.split_checksum() for each in self._loaders]:
+                    raise different_split(self.checkpoint)
         # Lightning has filled the model by now, so it may have parts that it lacked when the run began.
         self._run.restore(objects, [*self._not_saved, *_trainers_parts(model)], allow_missing=["model"])
         for number, cursor in self._cursors.items():
@@ -293,9 +298,13 @@ class ResumeCallback(Callback):
         self._is_committing = True
         try:
             trainer.save_checkpoint(folder / CHECKPOINT_FILE, weights_only=False)
+        except Exception:
+            trainer.strategy.barrier()  # the one that the other ranks wait in, at the end of that call
+            raise
         finally:
             self._is_committing = False
-        save_best_models(trainer, folder)
+        if trainer.is_global_zero:
+            save_best_models(trainer, folder)
         progress = {
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
@@ -308,13 +317,27 @@ class ResumeCallback(Callback):
             "was_told_to_stop": trainer.should_stop,
             "stopped_early": any(each.stopping_reason_message for each in trainer.early_stopping_callbacks),
         }
-        torch.save(progress, folder / PROGRESS_FILE)
+        torch.save(progress, _progress_file(folder, self._run.rank))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._is_committing:
             # Lightning has counted the next epoch as ready before it calls `on_train_epoch_start`.
             for counts in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
                 counts["ready"] = counts["started"]
+
+
+def _check_strategy(trainer: Any) -> None:
+    names = {cls.__name__ for cls in type(trainer.strategy).__mro__}
+    if trainer.world_size > 1 and ("DDPStrategy" not in names or "DeepSpeedStrategy" in names):
+        raise CannotResume(
+            f"ResumeCallback can resume several processes only under DDP, and this trainer has a "
+            f'{type(trainer.strategy).__name__}. Pass strategy="ddp", or use DistributedLoop for FSDP2.'
+        )
+
+
+def _progress_file(folder: Path, rank: int) -> Path:
+    """It holds what is needed before Lightning has loaded its own file."""
+    return folder / (f"progress-{rank}.pt" if rank else "progress.pt")
 
 
 def _trainers_parts(model: Any) -> list[str]:

@@ -13,10 +13,10 @@ class TrainingLoader(EpochLoader):
     keeps one batch in hand, to know which one is the last.
     """
 
-    def __init__(self, loader: Any, seed: int, epoch: int, before_batch: Callable[[], None]) -> None:
-        super().__init__(loader, seed, epoch)
+    def __init__(self, loader: Any, seed: int, trainer: Any, before_batch: Callable[[], None]) -> None:
+        super().__init__(loader, seed, trainer.current_epoch, trainer.global_rank)
         self._before_batch = before_batch
-        self.first_epoch = epoch
+        self.first_epoch = trainer.current_epoch
         self.batch_in_hand: list[Any] = []  # one at most
 
     def __iter__(self) -> Iterator[Any]:
@@ -48,7 +48,7 @@ class ValidationLoader(EvaluationLoader):
     """Its random numbers depend only on the trainer's epoch, and not on whether a sanity check has run."""
 
     def __init__(self, loader: Any, seed: int, trainer: Any, being_read: list[EpochLoader]) -> None:
-        super().__init__(loader, seed)
+        super().__init__(loader, seed, trainer.global_rank)
         self._trainer, self._being_read = trainer, being_read
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Stands in for the data loader that a framework iterates, and reads it as `tune_resume.batches` does."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,12 +17,16 @@ from tune_resume.errors import CannotResume
 class EpochLoader:
     """Iterating it gives the rest of the current epoch. Any other attribute is that of the user's loader."""
 
-    def __init__(self, loader: Any, seed: int, epoch: int = 0) -> None:
+    def __init__(self, loader: Any, seed: int, epoch: int = 0, rank: int = 0) -> None:
         self._loader = loader
-        self.inner_loader, self._to_device = unwrap(loader)  # to be saved, for its dataset and generators
+        self.inner_loader, self._to_device = self._unwrap(loader)  # saved, for its dataset and generators
         self._reader = choose_reader(self.inner_loader)
+        self._reader.rank = rank
         self._cursor = Cursor(seed, epoch)
         self.is_closed = False  # if so, it gives no batches
+
+    def _unwrap(self, loader: Any) -> tuple[Any, Callable[[Any], Any] | None]:
+        return unwrap(loader)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -78,8 +82,8 @@ class EpochLoader:
 class EvaluationLoader(EpochLoader):
     """It is not saved, so reading it must leave no trace: the generators in its dataset are put back."""
 
-    def __init__(self, loader: Any, seed: int) -> None:
-        super().__init__(loader, seed)
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        super().__init__(loader, seed, rank=rank)
         self._put_back = ExitStack()
 
     def __iter__(self) -> Iterator[Any]:

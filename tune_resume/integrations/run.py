@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,10 @@ from typing import Any
 from tune_resume.checkpoint.history import predates_package
 from tune_resume.checkpoint.manifest import ASKED, AUTOMATIC, Manifest
 from tune_resume.checkpoint.verify import Verified, open_verified
+from tune_resume.distributed.checkpointer import DistributedCheckpointer
+from tune_resume.distributed.ddp_buckets import fix_bucket_layout
+from tune_resume.distributed.group import Group
+from tune_resume.distributed.lease import GroupLease
 from tune_resume.errors import CannotResume
 from tune_resume.experiment.script_lease import ScriptLease
 from tune_resume.integrations.source import FrameworkSource, not_from_callback
@@ -20,7 +24,7 @@ from tune_resume.state.tracker import LiveState
 from tune_resume.storage.configs import changed_keys
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial.checkpointer import TrialCheckpointer
-from tune_resume.trial.loop import trial_info
+from tune_resume.trial.loop import FolderLease, trial_info
 from tune_resume.trial.progress import Progress
 from tune_resume.trial.seeds import choose_seed
 
@@ -33,6 +37,9 @@ class FrameworkRun:
     The constructor picks the checkpoint, and the framework loads its own files from `saved_folder`.
     Then `restore` brings back what the framework leaves out.
 
+    The constructor runs before a launcher has connected its ranks, so each picks alone and changes nothing.
+    From `start` on, every method but `end` is collective.
+
     `name` is stored in each manifest, and tells this callback's checkpoints from any others.
     """
 
@@ -44,6 +51,8 @@ class FrameworkRun:
             raise ValueError(NO_FOLDER)
         self.trial_id = tune_trial.trial_id if tune_trial else None  # None outside Tune
         self.is_restored = False
+        self.rank = 0
+        self._group: Group | None = None  # None in one process
         self._tune_trial = tune_trial
         self._rays_checkpoint = tune_trial.checkpoint if tune_trial else None
         self._trial = replace(trial_info(tune_trial, folder, None, source_file), class_name=name)
@@ -64,6 +73,10 @@ class FrameworkRun:
             self._source.seed = choose_seed(self._trial.config, seed, self._trial.folder, self.trial_id)
         seed_everything(self.seed)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a launcher that spawns its ranks. The process that waits for them keeps the download."""
+        return {**vars(self), "_downloads": ExitStack()}
+
     @property
     def seed(self) -> int:
         return self._source.seed
@@ -73,18 +86,60 @@ class FrameworkRun:
         """The newest intact checkpoint, on the local disk. It must only be read."""
         return self._source.saved_folder
 
+    def start(self, world_size: int) -> None:
+        """Call it once the framework has its process group, and before it loads `saved_folder`."""
+        trials_world_size = getattr(self._tune_trial, "world_size", 1)
+        if self._tune_trial and trials_world_size != world_size:
+            raise CannotResume(
+                f"The trainer has a world size of {world_size}, and its Tune trial one of "
+                f"{trials_world_size}. Inside Tune, start the ranks with Ray Train and "
+                "tune_resume.integrations.ray_train.fit, and give Lightning Ray Train's strategy."
+            )
+        saved = self._saved.manifest if self._saved else None
+        if world_size > 1:
+            group = self._group = Group.of_all_ranks()
+            self.rank = group.rank
+            self._checkpointer = DistributedCheckpointer(self._source, self._trial, group)
+            if len(set(group.all_gather("comparing checkpoints", saved and saved.id))) > 1:
+                raise CannotResume(
+                    f"The ranks picked different checkpoints in {self._trial.folder}. Make sure that no "
+                    "other script is saving there, and start all ranks again."
+                )
+            if len(set(seeds := group.all_gather("comparing seeds", self.seed))) > 1:
+                raise CannotResume(
+                    f"The ranks gave ResumeCallback different seeds, {seeds}, so they would not agree on the "
+                    "order of the data. Give every rank the same seed."
+                )
+        if saved and saved.world_size != world_size:
+            raise CannotResume(
+                f"{self.saved_folder} was saved with a world size of {saved.world_size}, and the trainer has "
+                f"one of {world_size}, so its place in the data would be another. Start as many processes as "
+                "before, or begin a new run from the checkpoint's weights."
+            )
+
+    def together(self, what: str) -> AbstractContextManager[None]:
+        """No rank leaves the block before all have finished it, and an error on one is raised on all."""
+        return self._group.sharing_errors(what) if self._group else nullcontext()
+
+    def fix_order_of_sums(self, model: Any) -> None:
+        """For a model under DDP that is not among the objects of `restore`, which does this for those."""
+        if self._group:
+            fix_bucket_layout(LiveState().walk({"model": model}), self._group)
+
     def restore(
         self, objects: dict[str, Any], not_saved: Iterable[str], allow_missing: Iterable[str] = ()
     ) -> None:
         """Name the objects to save. If the run resumes, restore them and the global random generators."""
         source, checkpointer = self._source, self._checkpointer
         if self._tune_trial is None and self._trial.folder:
-            ScriptLease().refuse_if_held(self._trial.folder)
-            self._lease.enter_context(ScriptLease().hold(self._trial.folder))
+            lease: FolderLease = GroupLease(self._group) if self._group else ScriptLease()
+            lease.refuse_if_held(self._trial.folder)
+            self._lease.enter_context(lease.hold(self._trial.folder))
         source.objects, source.allow_missing = objects, allow_missing
         source.state = LiveState(not_saved)
-        source.state.note_setup(source.roots())
-        source.state.check(source.roots())
+        with self.together("checking the state"):
+            source.state.note_setup(source.roots())
+            source.state.check(source.roots())
         progress = checkpointer.resume(self._rays_checkpoint) or Progress()
         self._iteration = progress.iteration
         self.is_restored = True

@@ -18,13 +18,14 @@ from transformers.trainer_callback import ExportableState
 from tune_resume.data.seeding import derive_seed
 from tune_resume.errors import CannotResume
 from tune_resume.integrations import transformers_files as files
-from tune_resume.integrations.loader import EpochLoader, EvaluationLoader, different_split
+from tune_resume.integrations.loader import EpochLoader, different_split
 from tune_resume.integrations.run import FrameworkRun
+from tune_resume.integrations.transformers_loaders import GatheredLoader, TrainingLoader
 from tune_resume.integrations.transformers_weights import WeightsCheck
 from tune_resume.log import logger
 from tune_resume.loop import current_tune_trial
 from tune_resume.state.paths import as_names
-from tune_resume.state.rng import get_rng_state, set_rng_state
+from tune_resume.state.rng import get_rng_state
 
 # Settings of `TrainingArguments` that must be off.
 _REFUSED_SETTINGS = ("save_only_model", "ignore_data_skip", "auto_find_batch_size", "deepspeed", "fsdp")
@@ -35,7 +36,8 @@ class ResumeCallback(TrainerCallback):
     """Commits each checkpoint that a `Trainer` saves, and resumes `train` exactly.
 
     Create it before your model and data, since it seeds Python, NumPy and torch. Inside Tune, which includes
-    `Trainer.hyperparameter_search(backend="ray")`, it saves and reports at each evaluation.
+    `Trainer.hyperparameter_search(backend="ray")`, it saves and reports at each evaluation. Under DDP, every
+    rank must see the same folder.
 
     Args:
         folder: Where the checkpoints go, as a local path or a URI. Inside Tune, the trial's folder is used.
@@ -45,7 +47,7 @@ class ResumeCallback(TrainerCallback):
     Raises:
         ValueError: From `train`: there is no `folder`, and this is not a Tune trial.
         CannotResume: The folder's checkpoints are not this callback's. From `train`: a setting rules out an
-            exact resume, the data is split differently than before, or it runs in several processes.
+            exact resume, the data is split differently than before, or the number of processes has changed.
         StateMismatch: From `train`: the weights are not those of the saved run, as with another base model.
         UnsavableState: From `train`: a part of the training loader cannot be saved.
 
@@ -111,7 +113,8 @@ class ResumeCallback(TrainerCallback):
                 "This ResumeCallback has served a train() already. Make a new one for each call to train(). "
                 'In hyperparameter_search, it works only with backend="ray".'
             )
-        _check_settings(trainer.args, is_in_tune=run.trial_id is not None)
+        _check_settings(trainer, is_in_tune=run.trial_id is not None)
+        run.start(trainer.args.world_size)
         self._is_search = trial is not None and trainer.hp_search_backend is not None
         # In a search, the argument is the checkpoint in Ray's records, which may be stale or damaged.
         if self.checkpoint or self._is_search:
@@ -147,13 +150,15 @@ class ResumeCallback(TrainerCallback):
         trainer = self._trainer
         loader = type(trainer).get_train_dataloader(trainer)
         seed = trainer.args.seed if trainer.args.data_seed is None else trainer.args.data_seed
-        self._loader = _TrainingLoader(loader, derive_seed(seed, "training"))
+        self._loader = TrainingLoader(loader, derive_seed(seed, "training"), rank=trainer.args.process_index)
         return self._loader
 
     def _get_eval_dataloader(self, eval_dataset: Any = None) -> EpochLoader:
         trainer = self._trainer
         loader = type(trainer).get_eval_dataloader(trainer, eval_dataset)
-        return EvaluationLoader(loader, derive_seed(trainer.args.seed, "evaluation"))
+        return GatheredLoader(
+            loader, derive_seed(trainer.args.seed, "evaluation"), trainer.args.process_index
+        )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._is_training:
@@ -164,11 +169,13 @@ class ResumeCallback(TrainerCallback):
         # The Trainer would report a checkpoint of its own, which lacks the generators and the best model.
         self._trainer.hp_search_backend = None
         split = self._loader.split_checksum()
+        run.fix_order_of_sums(self._trainer.model)
         run.restore({"state": self._state, "loader": self._loader.inner_loader}, self._not_saved)
         if run.saved_folder:
-            if self._state["split"] != split:
-                raise different_split(run.saved_folder)
-            self._resume(run.saved_folder, state, control)
+            with run.together("resuming the Trainer"):
+                if self._state["split"] != split:
+                    raise different_split(run.saved_folder)
+                self._resume(run.saved_folder, state, control)
 
     def _resume(self, saved_folder: Path, state: Any, control: Any) -> None:
         trainer, saved = self._trainer, self._state
@@ -181,7 +188,8 @@ class ResumeCallback(TrainerCallback):
                 setattr(callback, attribute, value)
         if saved["best"]:
             best = Path(trainer.args.output_dir, saved["best"])
-            files.restore_best(saved_folder, best)
+            if trainer.args.should_save:
+                files.restore_best(saved_folder, best)
             state.best_model_checkpoint = str(best)
         control.should_training_stop = saved["stopped_early"] or state.global_step >= state.max_steps
         unlogged_steps = state.global_step - self._last_logged_step
@@ -246,10 +254,11 @@ class ResumeCallback(TrainerCallback):
             # A resume from here would skip what happens at the end of the epoch, such as an evaluation.
             control.should_save, self._saves_at_epoch_end = False, True
         # The Trainer writes over the files of an earlier attempt, which a checkpoint may have links to.
-        if control.should_save or (control.should_evaluate and self._trainer.args.save_strategy == "best"):
-            shutil.rmtree(
-                files.step_folder(self._trainer.args.output_dir, state.global_step), ignore_errors=True
-            )
+        args = self._trainer.args
+        if control.should_save or (control.should_evaluate and args.save_strategy == "best"):
+            with self._started_run().together("clearing the Trainer's folder"):
+                if args.should_save:
+                    shutil.rmtree(files.step_folder(args.output_dir, state.global_step), ignore_errors=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = self._trainer
@@ -260,7 +269,7 @@ class ResumeCallback(TrainerCallback):
         self._state.update(
             cursor=self._loader.get_cursor(),
             split=self._loader.split_checksum(),
-            weights=self._weights_check.describe(trainer.model),
+            weights=self._weights_check.describe(trainer.model, args.world_size),
             callbacks={name: callback.state()["attributes"] for name, callback in stateful.items()},
             stopped_early=control.should_training_stop and any(map(_is_out_of_patience, stateful.values())),
             best=best and Path(best).name,
@@ -270,17 +279,8 @@ class ResumeCallback(TrainerCallback):
         if metrics is not None and self._is_search:
             metrics["objective"] = trainer.objective = trainer.compute_objective(dict(metrics))
         written = files.step_folder(args.output_dir, state.global_step)
-        self._started_run().commit(lambda folder: files.add_to_checkpoint(written, best, folder), metrics)
-
-
-class _TrainingLoader(EpochLoader):
-    rng_state_at_start: dict[str, Any] | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.rng_state_at_start:
-            set_rng_state(self.rng_state_at_start)
-            self.rng_state_at_start = None
-        return super().__iter__()
+        run = self._started_run()
+        run.commit(lambda folder: files.add_to_checkpoint(written, best, folder, run.rank), metrics)
 
 
 def _is_out_of_patience(callback: Any) -> bool:
@@ -289,11 +289,17 @@ def _is_out_of_patience(callback: Any) -> bool:
     return bool(callback.early_stopping_patience_counter >= callback.early_stopping_patience)
 
 
-def _check_settings(args: Any, is_in_tune: bool) -> None:
-    if args.world_size > 1:
+def _check_settings(trainer: Any, is_in_tune: bool) -> None:
+    args = trainer.args
+    # `accelerate launch` can turn these on without the Trainer's arguments.
+    is_sharded = (
+        trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.accelerator.parallelism_config
+    )
+    if args.world_size > 1 and (is_sharded or args.parallel_mode.name != "DISTRIBUTED"):
         raise CannotResume(
-            f"The Trainer runs in {args.world_size} processes, and ResumeCallback can resume only one. "
-            "Start one process, or leave the callback out."
+            "ResumeCallback can resume several processes only under DDP, and this Trainer splits the model "
+            "or runs on XLA. Launch it without FSDP, DeepSpeed or tensor parallelism, or use DistributedLoop "
+            "for FSDP2."
         )
     for name in _REFUSED_SETTINGS:
         if getattr(args, name):

@@ -17,9 +17,16 @@ def saved_step_folder(checkpoint: Path) -> Path:
     return folder
 
 
-def add_to_checkpoint(written: Path, best: str | None, checkpoint: Path) -> None:
-    shutil.copytree(written, checkpoint / written.name, copy_function=_link_or_copy)
-    if best and Path(best).name != written.name:
+def add_to_checkpoint(written: Path, best: str | None, checkpoint: Path, rank: int) -> None:
+    """Each rank adds what it has written, which may be on its own machine's disk."""
+    target = checkpoint / written.name
+    if rank == 0:
+        of_ranks = shutil.ignore_patterns("rng_state_*.pth")
+        shutil.copytree(written, target, ignore=of_ranks, copy_function=_link_or_copy)
+    if (generators := written / f"rng_state_{rank}.pth").exists():  # only with several ranks
+        target.mkdir(exist_ok=True)
+        shutil.copyfile(generators, target / generators.name)
+    if rank == 0 and best and Path(best).name != written.name:
         # Not links: damage to one file would then spoil the checkpoint to fall back on, too.
         shutil.copytree(best, checkpoint / BEST, ignore=_NOT_THE_MODEL)
 

@@ -12,11 +12,13 @@ class WeightsCheck:
     def __init__(self) -> None:
         self._frozen_hashes: dict[str, str] = {}  # so that a large base model is read only once
 
-    def describe(self, model: Any) -> dict[str, Any]:
+    def describe(self, model: Any, world_size: int) -> dict[str, Any]:
         """The hash of each weight. Also the buffers, since a frozen batch norm's statistics still change."""
+        # The Trainer saves no buffers of a PEFT model, and otherwise only rank 0's.
+        buffers = _buffers(model) if hasattr(model, "peft_config") or world_size > 1 else {}
         return {
             "hashes": self._hashes(model),
-            "buffers": {name: each.clone() for name, each in _buffers(model).items()},
+            "buffers": {name: each.clone() for name, each in buffers.items()},
         }
 
     def restore(self, model: Any, saved: dict[str, Any], checkpoint: Path) -> None:
@@ -30,8 +32,8 @@ class WeightsCheck:
                 f"run, such as {differing[0]}. A frozen base model is not in the checkpoint: load the same "
                 "one, or create ResumeCallback before one that is initialized at random."
             )
-        for name, buffer in _buffers(model).items():
-            buffer.copy_(saved["buffers"][name])
+        for name, buffer in saved["buffers"].items():
+            model.get_buffer(name).copy_(buffer)
 
     def _hashes(self, model: Any) -> dict[str, str]:
         hashes = {}
@@ -47,8 +49,6 @@ class WeightsCheck:
 
 
 def _buffers(model: Any) -> dict[str, Any]:
-    """Those that the Trainer leaves out: a PEFT model's, if they are part of its `state_dict`."""
-    if not hasattr(model, "peft_config"):
-        return {}
+    """Those that are part of its `state_dict`."""
     saved_names = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in saved_names}

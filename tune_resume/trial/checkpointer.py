@@ -75,7 +75,6 @@ class TrialCheckpointer:
         self._next_result_keys: dict[str, str] = {}
         self._next_number: int | None = None  # that a save may get, if no one else saves in the folder
         self._reserved_keys = ReservedKeys()
-        self._skipped_in_preview: list[str] = []
         self._leftovers: list[StoragePath] = []  # of killed saves, as `resume` found them
         self._timer_may_save = True
         self._mark_saved(0)
@@ -198,10 +197,14 @@ class TrialCheckpointer:
         return manifest.seed if manifest else None
 
     def preview_resume(self, rays_checkpoint: StoragePath | None, verify: Load) -> RestoreOutcome:
-        """Pick the checkpoint that `resume` will load, for a framework that reads its own files first."""
-        outcome = self._selector(rays_checkpoint).load_newest_intact(verify)
-        self._skipped_in_preview = outcome.skipped  # they are renamed now, so `resume` will not see them
-        return outcome
+        """Pick the checkpoint that `resume` will load, for a framework that reads its own files first.
+
+        It changes nothing, so ranks that are not connected yet may all do it at once.
+        """
+        assert self.folder
+        config = self._trial.config
+        selector = CheckpointSelector(self.folder, self._identity, rays_checkpoint, config, read_only=True)
+        return selector.load_newest_intact(verify)
 
     def resume(self, rays_checkpoint: StoragePath | None) -> Progress | None:
         """Load the trial's newest intact checkpoint. Returns None if there is none.
@@ -213,7 +216,6 @@ class TrialCheckpointer:
         outcome = selector.load_newest_intact(self._load_verified)
         self.saver.recent.forget()
         self._leftovers = selector.unfinished + temporary_folders(self.folder)
-        outcome.skipped = self._skipped_in_preview or outcome.skipped
         self.unreported_result = None
         self.resumed_from = outcome.manifest
         if outcome.manifest:

@@ -10,7 +10,9 @@ from typing import Any
 import ray
 
 from tune_resume.checkpoint.history import checkpoint_number
+from tune_resume.errors import CannotResume
 from tune_resume.storage.path import StoragePath
+from tune_resume.trial.rank import current_rank
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ class RankTrial:
             number = checkpoint_number(self.checkpoint.name) or 0
             self.highest_checkpoint_number = max(highest_checkpoint_number, number)
         self.world_size: int = train.get_context().get_world_size()
+        if self.world_size > 1 and current_rank() is None:
+            raise CannotResume(
+                f"The trainer's {self.world_size} workers have no torch.distributed process group, so each "
+                "would save on its own. Give fit() a TorchTrainer."
+            )
         self._is_first_rank = train.get_context().get_world_rank() == 0
         self._group: str = ray.get_runtime_context().get_placement_group_id()
         self._mailbox = mailbox
