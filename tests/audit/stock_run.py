@@ -53,6 +53,15 @@ def saves_every_step(config):
             tune.report({"loss": config["x"] + 1 / step}, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
+def second_to_start_fails(config):
+    with (STORAGE / "starts").open("a") as starts:
+        if starts.tell() == 1:
+            raise TypeError("a mistake")
+        starts.write(".")
+    tune.report({"loss": 1.0})
+    tune.report({"loss": 0.5})
+
+
 class DeletePausedCheckpoint(tune.Callback):
     def on_step_begin(self, iteration, trials, **info):
         for trial in trials:
@@ -107,6 +116,7 @@ def main():
     run("nan", Counter, [-1, 2], stop=until(2))
     run("never-restores", never_restores, field, scheduler=halving())
     run("deleted", Counter, field, scheduler=halving(), callbacks=[DeletePausedCheckpoint()])
+    run("fail-fast", second_to_start_fails, [1, 2, 3], stop=until(2), fail_fast=True)
     rarely = every(checkpoint_frequency=2)
     run("rewound", Counter, [1], {"dies_at": 4}, stop=until(5), max_failures=1, checkpoint_config=rarely)
     os.environ["TUNE_GLOBAL_CHECKPOINT_S"] = "0"

@@ -27,6 +27,7 @@ def test_audit_repair_and_gc_on_an_object_store(bucket):
     study = Study(address, count=4).place
     assert audit(address)["findings"] == []
     assert run("audit", bucket("absent")).code == 2
+    assert f"Leader: {WINNER}, with loss 0.211111 at iteration 9" in run("status", address).out
 
     (study / f"Train_{WINNER}/checkpoint_000000/weights").write(b"cut")
     (study / f"Train_{WINNER}/checkpoint_000007/weights").write(b"no manifest follows")

@@ -103,6 +103,8 @@ def check_commands_only_read(folder, flags, page):
     assert len(audit(folder, "--html", page, *flags)["trials"]) >= 9
     for command in (["audit"], ["repair"], ["gc", *flags]):
         assert run(*command, folder).code in (0, 1)
+    for flag in ([], ["--json"]):
+        assert run("status", folder, *flag).code in (0, 2)
     assert contents(folder) == before
 
 

@@ -69,6 +69,12 @@ def test_a_paused_trials_checkpoint_deleted_on_ray(stock):
     assert "after iteration 2" in messages(report, "trial-errored")
 
 
+def test_fail_fast_cuts_only_the_trial_that_had_not_ended_on_ray(stock):
+    report = audit(stock[0] / "fail-fast")
+    assert sorted(code for code, _ in found(report)) == ["trial-errored", "trial-stranded"]
+    assert [trial["last_iteration"] for trial in report["trials"] if trial["trusted"]] == [2]
+
+
 def test_a_dead_worker_that_caught_up_on_ray(stock):
     report = audit(stock[0] / "rewound")
     assert (found(report), by_x(report, "info")) == (
