@@ -45,7 +45,7 @@ def _results_from_the_end(log: StoragePath) -> Iterator[Result]:
         end, size, partial_line = stream.seek(0, io.SEEK_END), FIRST_READ, b""
         while end > 0 and size <= MAX_READ:
             start = stream.seek(max(0, end - size))
-            lines = (stream.read(end - start) + partial_line).split(b"\n")
+            lines = (stream.read(end - start) + partial_line).splitlines()
             partial_line = lines.pop(0) if start else b""
             for line in filter(None, reversed(lines)):
                 try:
