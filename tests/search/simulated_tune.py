@@ -56,9 +56,10 @@ class Worker:
 class Searcher:
     made: int = 0
     heard: list = field(default_factory=list)
+    calls: list = field(default_factory=list)  # all that a model could depend on, in order
 
     def copy(self):
-        return Searcher(self.made, list(self.heard))
+        return Searcher(self.made, list(self.heard), list(self.calls))
 
 
 class Driver:
@@ -241,7 +242,7 @@ class Driver:
     def CheckLease(self, command):
         pass
 
-    KeepIdleWorkers = RemoveSavedState = ReopenInSearcher = CheckLease
+    KeepIdleWorkers = RemoveSavedState = RaiseStop = ReopenInSearcher = CheckLease
 
     def Decide(self, command):
         return command.decision
@@ -289,16 +290,27 @@ class Driver:
     def AskSearcher(self, command):
         number = self.searcher.made
         if number == min(len(self.simulation.programs), self.simulation.num_samples):
-            return events.NoSuggestion(self.now)
+            return events.NoSuggestion(self.now, self.searcher_finished)
+        assert command.number in (0, number)
+        self.searcher.calls.append(("suggest", number))
         self.searcher.made += 1
         return RayTrial(self.simulation.new_id(number), number)
 
     def TellSearcher(self, command):
         budget = command.result.get("hyperband_info", {}).get("budget")
         self.searcher.heard.append((command.searcher_id, command.result["training_iteration"], budget))
+        self.note_call("result", command, budget)
+
+    def note_call(self, name, command, budget=None):
+        result = command.result and (
+            command.result["training_iteration"],
+            repr(float(command.result["score"])),
+        )
+        self.searcher.calls.append((name, int(command.searcher_id.partition("-")[0]), result, budget))
 
     def CompleteInSearcher(self, command):
         self.searcher.heard.append((command.searcher_id, "error" if command.result is None else "end", None))
+        self.note_call("complete", command)
 
     def AddToScheduler(self, command):
         pass
@@ -321,15 +333,20 @@ class Driver:
         self.send(events.SnapshotStored())
 
     def SaveSearcher(self, command):
-        self.storage.searcher = self.searcher.copy(), command.open_trials, command.new_trials
+        self.storage.searcher = (
+            self.searcher.copy(),
+            command.open_trials,
+            command.new_trials,
+            command.settings,
+        )
 
     def LoadSearcher(self, command):
         if self.storage.searcher is None:
             return events.SearcherLoaded(None)
-        searcher, open_trials, new_trials = self.storage.searcher
+        searcher, open_trials, new_trials, settings = self.storage.searcher
         self.searcher = searcher.copy()
         return events.SearcherLoaded(
-            SavedSearcher(dict(open_trials), [*map(self.describe, new_trials.values())])
+            SavedSearcher(dict(open_trials), [*map(self.describe, new_trials.values())], settings)
         )
 
     def PublishLogs(self, command):

@@ -7,7 +7,7 @@ resume, and a driver that is killed between any two commands, perhaps with its j
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests.search.simulated_tune import Driver, DriverEnded, Storage
 from tune_resume.search import commands, tune_events
@@ -175,8 +175,11 @@ class Simulation:
                 assert last in checkpoints, f"trial {trial.id} lacks its last checkpoint"
             expected.update((trial.number, *what) for what in self.expected_reports(trial, outcome, last))
             expected[trial.number, "error" if outcome == "failed" else "end", None] += 1
-        assert heard == expected, f"the searcher lacks {expected - heard} and has too many {heard - expected}"
+        self.check_searcher(heard, expected)
         return self
+
+    def check_searcher(self, heard, expected):
+        assert heard == expected, f"the searcher lacks {expected - heard} and has too many {heard - expected}"
 
 
 class HyperBandSimulation(Simulation):
@@ -191,17 +194,20 @@ class HyperBandSimulation(Simulation):
             program.restores = dice.random() > 0.1
 
     def new_driver(self):
-        return Driver(
-            self, Coordinator(HyperBandPolicy(self.settings, self.options, self.max_concurrent)), None
-        )
+        options = replace(self.options, max_concurrent=self.max_concurrent)
+        return Driver(self, Coordinator(HyperBandPolicy(self.settings, options, self.workers)), None)
 
     def may_have_lost_outcome(self, program):
         return self.counts["cut journal"] or (self.counts["killed driver"] and program.done_at < math.inf)
 
+    def specs(self):
+        settings = self.settings
+        return bracket_specs(settings.max_t, settings.reduction_factor, settings.scheduler == "SafeBOHB")
+
     def expected_endings(self):
         """Plain successive halving: each rung waits for all its trials, then sorts them."""
-        settings, endings, self.rungs_of = self.settings, {}, {}
-        specs = bracket_specs(settings.max_t, settings.reduction_factor, settings.scheduler == "SafeBOHB")
+        endings, self.rungs_of = {}, {}
+        specs = self.specs()
         left, bracket = list(range(len(self.programs))), 0
         while left:
             spec = specs[bracket % len(specs)]

@@ -152,8 +152,9 @@ def test_on_an_object_store_the_results_before_a_checkpoint_survive_a_kill_right
     assert scenario.run().check().by_q[0].steps == list(range(1, 10))
 
 
-def killed_when_the_winner_reaches(steps):
+def killed_when_the_winner_reaches(steps, time_attr="time"):
     scenario = Scenario()
+    scenario.settings = replace(scenario.settings, time_attr=time_attr)
     scenario.kills_driver = lambda command: len(scenario.by_q[0].steps) == steps
     driver = scenario.new_driver()
     with pytest.raises(DriverEnded):
@@ -171,9 +172,8 @@ def test_a_lost_journal_is_rebuilt_with_the_same_endings(caplog):
 
 
 def test_a_lost_journal_is_not_rebuilt_from_a_log_that_lacks_a_rung():
-    scenario = killed_when_the_winner_reaches(7)
+    scenario = killed_when_the_winner_reaches(7, time_attr="training_iteration")
     scenario.storage.journal = JournalContents()
-    scenario.settings = replace(scenario.settings, time_attr="training_iteration")
     del max(scenario.storage.logs.values(), key=len)[0]
     with pytest.raises(CannotResume, match="it cannot be rebuilt from result.json: trial 0-"):
         scenario.run()

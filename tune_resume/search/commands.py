@@ -1,6 +1,7 @@
 """What the coordinator asks for. Commands are carried out in order, and a driver may die between any two."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tune_resume.errors import TuneResumeError
 from tune_resume.search.journal_events import JournalEvent, Record
@@ -91,6 +92,14 @@ class ForgetMissingCheckpoints(Command):
 
 
 @dataclass
+class RaiseStop(Command):
+    """Where `stop=` ends a trial at a lower value of this result key, it now does so at this one."""
+
+    key: str
+    value: int
+
+
+@dataclass
 class KeepIdleWorkers(Command):
     count: int
 
@@ -118,6 +127,7 @@ class AskSearcher(Command):
     """The answer to `SuggestionWanted`."""
 
     ignore_its_cap: bool
+    number: int = 0  # of trials so far
 
 
 @dataclass
@@ -222,6 +232,7 @@ class TakeSnapshot(Command):
 class SaveSearcher(Command):
     open_trials: dict[str, OpenTrial]
     new_trials: dict[str, object]  # the stored form of each trial that is newer than Ray's snapshot
+    settings: dict[str, Any]
 
 
 @dataclass

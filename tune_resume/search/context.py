@@ -36,7 +36,7 @@ class SearchContext:
         self.commands: list[Command] = []  # since the last event
         self.emit = self.commands.append
         self.restarts = RestartDetector(state, options.on_restart)
-        self.searcher = SearcherSync(self.emit)
+        self.searcher = SearcherSync(self.emit, settings)
         self.trials: dict[str, TrialInfo] = {}
         self.status_counts: Counter[Status] = Counter()
         self.changed: dict[str, None] = {}  # an ordered set of trials whose status may need correcting

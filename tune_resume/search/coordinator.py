@@ -58,7 +58,7 @@ class Coordinator:
                 elif self.search.has_room and not self._ready and not self.search.is_preempted:
                     self.policy.ask_searcher()
             case tune_events.NoSuggestion():
-                self.policy.on_no_suggestion(event.now)
+                self.policy.on_no_suggestion(event.now, event.searcher_finished)
             case tune_events.StepEnded():
                 self._on_step_ended(event)
             case tune_events.ResultReceived():
@@ -270,6 +270,8 @@ class Coordinator:
 
     def _on_search_ending(self, is_complete: bool) -> None:
         self._check.on_search_ending(is_complete)
+        if is_complete:
+            self.policy.on_search_complete()
         if self._has_snapshot:  # otherwise the journal is still empty
             cut_short = Closed("out_of_time" if self._budget.has_run_out else "interrupted")
             # Not a commit: what Ray's clean-up has done to the trials is not to be stored.

@@ -42,11 +42,21 @@ def events_in(records: Iterable[Record]) -> list[JournalEvent]:
 @dataclass
 class Started(JournalEvent, kind="started"):
     settings: dict[str, Any]
+    num_samples: int | None = None  # how many trials the search is to have; None if it has no end
 
 
 @dataclass
 class Resumed(JournalEvent, kind="resumed"):
     """A new driver has taken the search up."""
+
+    num_samples: int | None = None
+
+
+@dataclass
+class Extended(JournalEvent, kind="extended"):
+    """`max_t` was raised. Every bracket gains rungs, and its finalists go on."""
+
+    max_t: int
 
 
 @dataclass

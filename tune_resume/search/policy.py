@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from typing import Any
 
 from tune_resume.search.context import SearchContext
 from tune_resume.search.journal_events import Outcome
 from tune_resume.search.saved_state import Exploit
 from tune_resume.search.trials import Decision, Result
-from tune_resume.search.tune_events import LogsRead, SchedulerDecided, Tick
+from tune_resume.search.tune_events import DriverResumed, LogsRead, SchedulerDecided, Tick
 
 
 class Policy(ABC):
@@ -64,8 +65,23 @@ class Policy(ABC):
         """Record what has become certain. Not called once the search is halted."""
         return
 
-    def on_no_suggestion(self, now: float) -> None:
+    def on_no_suggestion(self, now: float, searcher_finished: bool) -> None:
         return
+
+    def on_search_complete(self) -> None:
+        return
+
+    def adopt_settings(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Take from the journal what a resume leaves to it. Returns what today's settings must equal."""
+        return stored
+
+    def on_resumed(self, event: DriverResumed) -> None:
+        """The journal has been replayed. Raising `CannotResume` here still changes nothing."""
+        return
+
+    def may_go_on_after_ending(self, trial_id: str) -> bool:
+        """Whether Ray's snapshot may show the trial as ended, though it has more to do."""
+        return False
 
     def save(self) -> None:
         """Save what the journal cannot rebuild. Called while `needs_save` is set."""

@@ -6,6 +6,7 @@ A resume takes three events, and each of the first two ends with the command tha
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from tune_resume.errors import CannotResume
 from tune_resume.log import logger
@@ -51,7 +52,7 @@ def start_new_search(search: SearchContext, event: DriverStarted) -> None:
         search.emit(ArchiveJournal(archive_name("earlier")))  # an unfinished search was moved aside before
     search.emit(RemoveSavedState())
     search.emit(OpenJournal([]))
-    search.state.record(Started(search.settings))
+    search.state.record(Started(search.settings, event.num_samples))
 
 
 class Recovery:
@@ -60,16 +61,17 @@ class Recovery:
         self._resumed = resumed
 
     def begin(self) -> None:
-        self._check_settings()
-        self._state.replay(events_in(self._resumed.journal.records))
+        records = self._resumed.journal.records
+        if records:
+            self._check_settings(records[0]["settings"])
+        self._state.replay(events_in(records))
         for trial in self._resumed.trials:
             self._search.add_trial(trial)
         self._search.changed.update(dict.fromkeys(self._state.trials))
         self._search.emit(LoadSearcher())
 
-    def _check_settings(self) -> None:
-        records = self._resumed.journal.records
-        before = records[0]["settings"] if records else {}
+    def _check_settings(self, stored: dict[str, Any]) -> None:
+        before = self._policy.adopt_settings(stored)
         changes = [
             f"{name} was {before[name]!r} and is now {value!r}"
             for name, value in self._search.settings.items()
@@ -86,6 +88,8 @@ class Recovery:
 
     def on_searcher_loaded(self, event: SearcherLoaded) -> None:
         search = self._search
+        if event.saved and event.saved.settings and not self._resumed.journal.records:
+            self._check_settings(event.saved.settings)
         if event.saved:
             search.searcher.open_trials = event.saved.open_trials
             added = self._add_trials_newer_than_snapshot(event.saved)
@@ -93,7 +97,8 @@ class Recovery:
         else:
             added = []
             self._infer_open_trials()
-        self._open_journal()
+        self._open_journal(event.num_samples)
+        self._policy.on_resumed(self._resumed)
         self._register_trials(event.can_reopen)
         owe_a_save = [
             t for t, record in self._state.trials.items() if record.saved_iteration < record.save_at
@@ -141,7 +146,7 @@ class Recovery:
                 last_reported = trial.last_result.get("training_iteration", -1)
                 self._search.searcher.open_trials[trial_id] = OpenTrial(trial_id, last_reported)
 
-    def _open_journal(self) -> None:
+    def _open_journal(self, num_samples: int | None) -> None:
         search, journal = self._search, self._resumed.journal
         if journal.damage:
             search.emit(archive := ArchiveJournal(archive_name("damaged")))
@@ -153,7 +158,7 @@ class Recovery:
         search.emit(OpenJournal(journal.records))
         if not journal.records:
             self._state.record(Started(search.settings))
-        self._state.record(Resumed())
+        self._state.record(Resumed(num_samples))
 
     def _register_trials(self, can_reopen: bool) -> None:
         """Record the trials that the journal lacks, and the failed ones that Ray runs again."""
@@ -206,8 +211,9 @@ class Recovery:
         return replace(log, rows=[r for r in log.rows if progress.advance(*position(r)) is ResultKind.NEW])
 
     def _was_cut_short(self, trial: TrialInfo) -> bool:
-        """`fail_fast` ends every trial as if it had finished."""
-        if not self._resumed.failed_fast or self._resumed.skips_unfinished:
+        """`fail_fast` ends every trial as if it had finished, and so did a `max_t` that was raised."""
+        may_go_on = self._resumed.failed_fast or self._policy.may_go_on_after_ending(trial.trial_id)
+        if not may_go_on or self._resumed.skips_unfinished:
             return False
         return trial.status is Status.TERMINATED and self._state.action(trial.trial_id) is not Action.STOP
 

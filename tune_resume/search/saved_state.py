@@ -1,6 +1,7 @@
 """What is saved beside the searcher and beside a wrapped scheduler, which no journal can rebuild."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from tune_resume.search.restarts import TrialProgress
 from tune_resume.search.trials import Decision, TrialInfo
@@ -18,6 +19,7 @@ class OpenTrial:
 class SavedSearcher:
     open_trials: dict[str, OpenTrial]
     new_trials: list[TrialInfo]  # those that were newer than the snapshot when it was saved
+    settings: dict[str, Any] | None = None  # the journal's, in case that is lost
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Tells the searcher each result once, across restarts of trials and of the driver."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tune_resume.search.commands import (
     Command,
@@ -16,8 +17,8 @@ from tune_resume.search.trials import Result
 class SearcherSync:
     """The searcher is saved when it has made a trial. What it is told later, a resume tells it again."""
 
-    def __init__(self, emit: Callable[[Command], None]) -> None:
-        self._emit = emit
+    def __init__(self, emit: Callable[[Command], None], settings: dict[str, Any]) -> None:
+        self._emit, self._settings = emit, settings
         self.open_trials: dict[str, OpenTrial] = {}
         self._new_trials: dict[str, object] = {}
         self.needs_save = False
@@ -54,5 +55,5 @@ class SearcherSync:
     def save_if_needed(self) -> None:
         """One file holds the searcher and its newest trials, so that they cannot be out of step."""
         if self.needs_save:
-            self._emit(SaveSearcher(dict(self.open_trials), dict(self._new_trials)))
+            self._emit(SaveSearcher(dict(self.open_trials), dict(self._new_trials), dict(self._settings)))
             self.needs_save = False

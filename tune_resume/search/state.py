@@ -22,6 +22,7 @@ from tune_resume.search.journal_events import (
     RungReached,
     Running,
     Saved,
+    Started,
 )
 from tune_resume.search.trials import Status
 
@@ -60,6 +61,7 @@ class SearchState:
         self.trials: dict[str, TrialRecord] = {}
         self.unfinished: set[str] = set()
         self.verdict: Checked | None = None
+        self.num_samples: int | None = None  # None if the search has no end, or the journal does not say
         self.on_record: Callable[[JournalEvent], None] = lambda event: None
 
     def replay(self, events: Iterable[JournalEvent]) -> None:
@@ -81,9 +83,7 @@ class SearchState:
                 record.outcome, record.reason, record.save_at = event.outcome, event.reason, event.save_at
                 self.unfinished.discard(event.trial)
             case Revived():
-                record = self.trials[event.trial]
-                record.outcome, record.reason, record.status = None, "", Status.PENDING
-                self.unfinished.add(event.trial)
+                self._revive(event.trial)
             case RungReached():
                 self.trials[event.trial].ranked_iteration = event.iteration
             case Saved():
@@ -107,7 +107,10 @@ class SearchState:
                 self.trials[event.trial].note_interruption(event.iteration)
             case Exploited():
                 self.trials[event.trial].note_interruption(event.iteration)
+            case Started():
+                self.num_samples = event.num_samples
             case Resumed():
+                self.num_samples = event.num_samples
                 for trial in self.unfinished:
                     record = self.trials[trial]
                     record.note_interruption(record.saved_iteration)
@@ -117,6 +120,11 @@ class SearchState:
                 self.trials[event.trial].differing_replays.append(event.message)
             case Checked():
                 self.verdict = event
+
+    def _revive(self, trial: str) -> None:
+        record = self.trials[trial]
+        record.outcome, record.reason, record.status = None, "", Status.PENDING
+        self.unfinished.add(trial)
 
     def admit(self, trial: str, tag: str, folder: str) -> None:
         self.record(Admitted(trial, tag, folder))

@@ -1,7 +1,7 @@
 """What the coordinator is told: things that happened in Ray Tune, and the answers to its commands."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tune_resume.check.verdict import Verdict
@@ -25,6 +25,7 @@ class DriverStarted(TuneEvent):
     has_snapshot: bool = False  # the folder holds one all the same
     asked_to_resume: bool = False
     may_start_new: bool = True  # false for resume=True, as against resume="AUTO"
+    num_samples: int | None = None
 
 
 @dataclass
@@ -36,6 +37,7 @@ class DriverResumed(TuneEvent):
     retries_errored: bool = False
     skips_unfinished: bool = False
     failed_fast: bool = False  # `fail_fast` ended the last driver
+    stop: dict[str, Any] = field(default_factory=dict)  # today's `stop=`
 
 
 @dataclass
@@ -44,6 +46,7 @@ class SearcherLoaded(TuneEvent):
 
     saved: SavedSearcher | None
     can_reopen: bool = False  # it can learn from a trial that it was told had failed
+    num_samples: int | None = None
 
 
 @dataclass
@@ -159,6 +162,7 @@ class Tick(TuneEvent):
     halted: bool = False  # by `fail_fast` or a stopper
     failed_fast: bool = False
     in_setup: Collection[str] = ()  # the trials whose worker is starting
+    workers: int | None = None  # how many trials should have a worker, or be waiting for one
 
 
 @dataclass
@@ -176,6 +180,7 @@ class NoSuggestion(TuneEvent):
     """Answers `AskSearcher`. A suggestion comes as `TrialAdded`."""
 
     now: float
+    searcher_finished: bool = False
 
 
 @dataclass

@@ -66,6 +66,11 @@ class Bracket:
     def vacancies(self) -> int:
         return 0 if self.is_closed else self.spec.sizes[0] - len(self.entries)
 
+    def extend(self, spec: BracketSpec) -> None:
+        """`spec` has the same rungs, and more after them."""
+        self.rungs += [Rung() for _ in spec.times[len(self.rungs) :]]
+        self.spec = spec
+
     def admit(self, trial: str) -> BracketEntry:
         entry = BracketEntry(trial, self, len(self.entries))
         self.entries.append(entry)

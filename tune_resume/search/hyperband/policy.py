@@ -3,22 +3,25 @@
 import math
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from tune_resume.errors import CannotResume
 from tune_resume.log import logger
 from tune_resume.search.commands import AskSearcher, KeepIdleWorkers
 from tune_resume.search.context import DriverOptions, SearchContext
+from tune_resume.search.hyperband import growth
 from tune_resume.search.hyperband.bracket import Score
+from tune_resume.search.hyperband.fixed_order import FixedOrder
 from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal_events import Outcome
 from tune_resume.search.messages import UNKNOWN_FAILURE
 from tune_resume.search.numbers import as_number
 from tune_resume.search.policy import Policy
+from tune_resume.search.searcher_sync import SearcherSync
 from tune_resume.search.state import Action
 from tune_resume.search.trials import Decision, Result, Status
-from tune_resume.search.tune_events import LogsRead, Tick, TrialLog
+from tune_resume.search.tune_events import DriverResumed, LogsRead, Tick, TrialLog
 
 IDLE_S = 2.0  # with nothing to run and no suggestion for this long, no more trials will come
 MAX_RESULTS_WITHOUT_TIME = 1000
@@ -27,15 +30,29 @@ _DECISIONS = {Action.RUN: Decision.CONTINUE, Action.WAIT: Decision.PAUSE, Action
 
 
 class HyperBandPolicy(Policy):
-    def __init__(self, settings: Settings, options: DriverOptions, max_concurrent: int) -> None:
-        """`max_concurrent` counts the trials that have a worker, and not the paused ones."""
-        self._settings, self._max_concurrent = settings, max_concurrent
+    def __init__(self, settings: Settings, options: DriverOptions, workers: int) -> None:
+        """`workers` is how many trials the cluster can run at once."""
+        self._asked, self._workers = settings, workers
+        cap = options.max_concurrent
+        default_parallelism = workers if cap == DriverOptions.max_concurrent else cap
         self.state = HyperBandState(settings)
-        self.search = SearchContext(self.state, asdict(settings), options)
+        self.search = SearchContext(self.state, {}, options)
+        self._use(replace(settings, parallelism=settings.parallelism or default_parallelism))
         self._last_metric: dict[str, tuple[int, Any]] = {}  # each trial's, after its iteration
         self._results_without_time: Counter[str] = Counter()  # in a row
         self._rungs_without_metric = 0
         self._idle_since: float | None = None
+
+    def _use(self, settings: Settings) -> None:
+        self._settings = settings
+        self.state.use_settings(settings)
+        self.search.settings.update(asdict(settings))
+        learns = settings.sampler != "random"
+        self._order = FixedOrder(self.state, self.search) if settings.seed is not None and learns else None
+
+    @property
+    def _searcher(self) -> FixedOrder | SearcherSync:
+        return self._order or self.search.searcher
 
     # Results
 
@@ -72,7 +89,7 @@ class HyperBandPolicy(Policy):
         else:
             self._results_without_time.pop(trial_id, None)
             self._record_rungs(trial_id, iteration, time)
-        self.search.searcher.report_result(trial_id, iteration, self._for_searcher(trial_id, result))
+        self._searcher.report_result(trial_id, iteration, self._for_searcher(trial_id, result))
 
     def _record_rungs(self, trial_id: str, iteration: int, time: float) -> None:
         """A rung's score is the last metric that the trial has reported since the rung before."""
@@ -131,31 +148,46 @@ class HyperBandPolicy(Policy):
         if result is not None:
             _, last_metric = self._last_metric.get(trial_id, (0, math.nan))
             result = {self._settings.metric: last_metric, **result}
-        self.search.searcher.complete(trial_id, result)
+        self._searcher.complete(trial_id, result)
 
     # Starting trials
 
     def choose_trial(self, ready: Collection[str]) -> str | None:
-        return next(iter(ready), None) if self._has_room() else None
+        return next(iter(ready), None)
 
     def ask_searcher(self) -> None:
-        if self._has_room():
+        """Just one new trial waits for a worker. Ray starts any of those that wait, and not the oldest."""
+        search = self.search
+        if search.status_counts[Status.PENDING] and search.active_trials >= self._workers:
+            return
+        if self._order is None or self._order.tell_what_is_due():
             # Ray's own caps count paused trials too, so under them a rung would never fill.
-            self.search.emit(AskSearcher(ignore_its_cap=True))
-
-    def _has_room(self) -> bool:
-        return self.search.active_trials < self._max_concurrent
+            search.emit(AskSearcher(ignore_its_cap=True, number=len(self.state.admissions)))
 
     def on_trial_added(self, trial_id: str) -> None:
         self._idle_since = None
 
-    def on_no_suggestion(self, now: float) -> None:
+    def on_no_suggestion(self, now: float, searcher_finished: bool) -> None:
+        if self._order and not searcher_finished:
+            logger.warning(
+                "The searcher holds back a suggestion until it has more results. It now gets each as it "
+                "arrives, so the seed no longer fixes this search. If the searcher has a limit on open "
+                "trials, raise that."
+            )
+            self._order.tell_everything()
+            self._order = None
         if self.search.active_trials:
             self._idle_since = None
         elif self._idle_since is None:
             self._idle_since = now
 
+    def on_search_complete(self) -> None:
+        """The searcher is not saved after this, so a search that grows goes on from the same point."""
+        if self._order:
+            self._order.tell_everything()
+
     def on_tick(self, tick: Tick) -> None:
+        self._workers = tick.workers or self._workers
         is_stalled = self._idle_since is not None and tick.now - self._idle_since > IDLE_S
         if is_stalled or tick.searcher_finished:
             self._idle_since = None
@@ -169,7 +201,31 @@ class HyperBandPolicy(Policy):
 
     # Resuming
 
+    def adopt_settings(self, stored: dict[str, Any]) -> dict[str, Any]:
+        if stored.get("scheduler") != self._asked.scheduler:
+            return stored
+        self._use(growth.settings_to_resume_with(self._asked, Settings(**stored)))
+        return asdict(Settings(**stored))
+
+    def on_resumed(self, event: DriverResumed) -> None:
+        growth.follow_max_t(
+            self.state, self.search, self._asked.max_t, event.stop.get(self._settings.time_attr)
+        )
+
+    def may_go_on_after_ending(self, trial_id: str) -> bool:
+        entry, former = self.state.entries[trial_id], self.state.former_max_ts
+        return bool(former) and entry.bracket.spec.times[entry.rung] >= former[0]
+
+    def _without_former_ends(self, log: TrialLog) -> TrialLog:
+        """Ray logged a finalist's result at a former `max_t` as `done`, but the trial goes on."""
+        rows, times = list(log.rows), [self.search.position(row)[1] for row in log.rows]
+        for max_t in self.state.former_max_ts:
+            if reached := [index for index, time in enumerate(times) if time is not None and time >= max_t]:
+                rows[reached[0]] = {**rows[reached[0]], "done": False}
+        return replace(log, rows=rows)
+
     def replay_logs(self, event: LogsRead) -> None:
+        event = replace(event, logs={t: self._without_former_ends(log) for t, log in event.logs.items()})
         last_results = []
         for trial_id, log in event.logs.items():
             results = self._results_so_far(trial_id, log)

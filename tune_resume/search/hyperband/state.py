@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from tune_resume.search.hyperband.bracket import Bracket, BracketEntry, Score
-from tune_resume.search.hyperband.shapes import bracket_specs
+from tune_resume.search.hyperband.shapes import BracketSpec, bracket_specs, extended_spec
 from tune_resume.search.journal_events import (
     Admitted,
     BracketClosed,
     Dropped,
     Ended,
+    Extended,
     JournalEvent,
     Promoted,
     Replaced,
@@ -27,9 +28,15 @@ class Settings:
     time_attr: str
     metric: str
     mode: str
-    max_t: int
+    max_t: int  # at the start of the search
     reduction_factor: float
     stop_last_trials: bool
+    # Format 1 has none of these.
+    min_t: int | None = None
+    seed: int | None = None
+    parallelism: int | None = None
+    sampler: str | None = None  # "bohb", "random", or the class of the user's searcher
+    searcher_space: str | None = None  # in words, if it was given to the searcher and not to Ray
 
 
 @dataclass(frozen=True)
@@ -41,19 +48,32 @@ class NextStep:
 class HyperBandState(SearchState):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.settings = settings
-        self.specs = bracket_specs(
-            settings.max_t, settings.reduction_factor, widest_first=settings.scheduler == "SafeBOHB"
-        )
+        self.use_settings(settings)
         self.brackets: list[Bracket] = []
+        self.admissions: list[int] = []  # each trial's bracket, in order
         self.entries: dict[str, BracketEntry] = {}
         self._changed_brackets: dict[Bracket, None] = {}  # an ordered set
+
+    def use_settings(self, settings: Settings) -> None:
+        """Only before the first trial is admitted."""
+        self.settings, self.max_t = settings, settings.max_t
+        self.former_max_ts: list[int] = []  # before each time that it was raised
+        widest_first = settings.scheduler == "SafeBOHB"
+        self.specs = bracket_specs(settings.max_t, settings.reduction_factor, widest_first, settings.min_t)
+        self._first_specs = self.specs
+
+    def first_spec(self, bracket: int) -> BracketSpec:
+        """The bracket's shape without the rungs that a higher `max_t` has added."""
+        return self._first_specs[bracket % len(self._first_specs)]
 
     def apply(self, event: JournalEvent) -> None:
         super().apply(event)
         match event:
             case Admitted():
                 self.entries[event.trial] = self._bracket(event.bracket).admit(event.trial)
+                self.admissions.append(self.entries[event.trial].bracket.number)
+            case Extended():
+                self._extend(event.max_t)
             case Replaced():
                 self.entries[event.trial] = self.entries.pop(event.old)
                 self.entries[event.trial].trial = event.trial
@@ -62,6 +82,21 @@ class HyperBandState(SearchState):
                 self._changed_brackets[self.brackets[event.bracket]] = None
         if isinstance(event, TrialEvent) and (entry := self.entries.get(event.trial)):
             self._apply_to_entry(event, entry)
+
+    def _extend(self, max_t: int) -> None:
+        finalists = [entry for entry in self.entries.values() if entry.is_finalist]
+        self.former_max_ts.append(self.max_t)
+        self.max_t = max_t
+        self.specs = [extended_spec(spec, max_t, self.settings.reduction_factor) for spec in self.specs]
+        for bracket in self.brackets:
+            bracket.extend(self.specs[bracket.number % len(self.specs)])
+            self._changed_brackets[bracket] = None
+        for entry in finalists:
+            record = self.trials[entry.trial]
+            if record.outcome == "finished" and entry.at_rung:
+                self._revive(entry.trial)
+                record.note_interruption(entry.scores[entry.rung].iteration)
+                entry.bracket.readmit(entry)
 
     def _bracket(self, number: int | None) -> Bracket:
         if number is None:

@@ -15,8 +15,9 @@ from tune_resume.tune.driver.check_runner import LIMIT_VARIABLE
 from tune_resume.tune.driver.environment import seconds_from_environment
 from tune_resume.tune.driver.session import DriverSession
 from tune_resume.tune.driver.sigterm import GRACE_VARIABLE, SigtermHandler
+from tune_resume.tune.driver.suggester import Suggester
 from tune_resume.tune.private.controller import Controller, unwrap
-from tune_resume.tune.private.run_arguments import is_loading_snapshot
+from tune_resume.tune.private.run_arguments import is_loading_snapshot, search_algorithm_of_run
 from tune_resume.tune.private.searchers import concurrency_cap
 
 
@@ -28,6 +29,9 @@ class BaseScheduler(TrialScheduler):
 
     _verify_resume = True
     _step_timeout_s: float | None = None
+    _seed: int | None = None
+    _sampler = "random"
+    _suggester: Suggester | None = None
 
     def __init__(
         self,
@@ -58,9 +62,11 @@ class BaseScheduler(TrialScheduler):
         return ValueError(f"{type(self).__name__} got {name}={value!r}; it must be {expected}.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None}
+        return {**vars(self), "_run": None, "_suggester": None}
 
-    def _open_session(self, controller: Controller, options: DriverOptions) -> DriverSession:
+    def _open_session(
+        self, controller: Controller, options: DriverOptions, suggester: Suggester
+    ) -> DriverSession:
         raise NotImplementedError
 
     @property
@@ -76,6 +82,7 @@ class BaseScheduler(TrialScheduler):
         return False
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        self._prepare_suggester(search_algorithm_of_run())
         for own, given in ((self._metric, metric), (self._mode, mode)):
             if own and given and own != given:
                 return False
@@ -84,6 +91,10 @@ class BaseScheduler(TrialScheduler):
         if self._mode and not self._metric:
             self._metric = DEFAULT_METRIC
         return True
+
+    def _prepare_suggester(self, algorithm: Any) -> None:
+        if algorithm is not None:
+            self._suggester = Suggester(algorithm, self._seed, wants_model=self._sampler == "bohb")
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         if self._run is None or self._run.controller.tune_controller is not unwrap(tune_controller):
@@ -104,7 +115,12 @@ class BaseScheduler(TrialScheduler):
                 step_timeout_s=self._step_timeout_s,
                 grace_s=seconds_from_environment(GRACE_VARIABLE, DriverOptions.grace_s),
             )
-            return self._open_session(controller, options)
+            algorithm = controller.tune_controller.search_alg
+            if self._suggester is None or self._suggester.algorithm is not algorithm:
+                self._prepare_suggester(algorithm)  # a subclass has overridden `set_search_properties`
+            assert self._suggester
+            self._suggester.stop_redirecting()
+            return self._open_session(controller, options, self._suggester)
 
         self._run = _SessionCallback(controller, open_session)
         controller.add_callback(self._run)

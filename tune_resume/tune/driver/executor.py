@@ -17,19 +17,22 @@ from tune_resume.tune.driver import checkpoint_records
 from tune_resume.tune.driver.file_syncer import DriverFileSyncer
 from tune_resume.tune.driver.inner_scheduler import InnerScheduler
 from tune_resume.tune.driver.searcher import Searcher
+from tune_resume.tune.driver.suggester import restore_sampled_values
 from tune_resume.tune.driver.trials import apply_logged_results, describe, last_result
-from tune_resume.tune.private import time_budget
+from tune_resume.tune.private import searchers, time_budget
 from tune_resume.tune.private.controller import Controller
 
 
 class Executor:
     _journal: Journal  # from `OpenJournal` on
 
-    def __init__(self, controller: Controller, lease: Lease, syncer: DriverFileSyncer, inner: Any) -> None:
+    def __init__(
+        self, controller: Controller, lease: Lease, syncer: DriverFileSyncer, searcher: Searcher, inner: Any
+    ) -> None:
         """`inner` is the scheduler inside a `SafeScheduler`, or None."""
         self._controller, self._lease, self._syncer = controller, lease, syncer
         self.trials: dict[str, Trial] = {}
-        self.searcher = Searcher(controller.tune_controller.search_alg, controller.experiment)
+        self.searcher = searcher
         self.inner = None if inner is None else InnerScheduler(inner, controller, self.trials)
         self._resources: set[Any] = set()  # the kinds of worker that trials have asked for
         # During a resume:
@@ -82,12 +85,9 @@ class Executor:
                 raise command.error
             # The searcher
             case commands.TellSearcher():
-                self.searcher.algorithm.on_trial_result(command.searcher_id, command.result)
+                self.searcher.tell(command.searcher_id, command.result)
             case commands.CompleteInSearcher():
-                has_failed = command.result is None
-                self.searcher.algorithm.on_trial_complete(
-                    command.searcher_id, result=command.result, error=has_failed
-                )
+                self.searcher.complete(command.searcher_id, command.result)
             case commands.ReopenInSearcher():
                 self.searcher.reopen(trials[command.trial_id])
             case commands.FinishSearcher():
@@ -101,10 +101,15 @@ class Executor:
             case commands.OpenJournal():
                 self._journal = Journal(controller.experiment, command.records)
             case commands.LoadSearcher():
-                return SearcherLoaded(self._load_searcher(), self.searcher.can_reopen)
+                saved = self._load_searcher()
+                self.searcher.follow_arguments()
+                return SearcherLoaded(saved, self.searcher.can_reopen, self.searcher.num_samples)
+            case commands.RaiseStop():
+                self._raise_stop(command)
             case commands.AddTrial():
                 trial = self._newer_than_snapshot.pop(command.trial_id)
                 controller.tune_controller.add_trial(trial)
+                restore_sampled_values(trial)
                 self.add_trial(trial)
             case commands.ReadLogs():
                 logs = {trial_id: self._read_log(trials[trial_id]) for trial_id in command.trial_ids}
@@ -159,13 +164,20 @@ class Executor:
     def _load_searcher(self) -> SavedSearcher | None:
         if (loaded := self.searcher.load()) is None:
             return None
-        open_trials, stored_forms = loaded
+        stored_forms: dict[str, Any] = loaded.new_trials
         for trial_id in sorted(stored_forms.keys() - self.trials.keys()):
             state, run_metadata = stored_forms[trial_id]
             trial = self._newer_than_snapshot[trial_id] = Trial.from_json_state(state)
             trial.restore_run_metadata(run_metadata)
             self._controller.assign_storage(trial)
-        return SavedSearcher(open_trials, [describe(t) for t in self._newer_than_snapshot.values()])
+        new_trials = [describe(trial) for trial in self._newer_than_snapshot.values()]
+        return SavedSearcher(loaded.open_trials, new_trials, loaded.settings)
+
+    def _raise_stop(self, command: commands.RaiseStop) -> None:
+        of_new_trials = searchers.spec_of(self.searcher.algorithm).get("stop") or {}
+        for stop in (of_new_trials, *(trial.stopping_criterion for trial in self.trials.values())):
+            if command.key in stop:
+                stop[command.key] = max(stop[command.key], command.value)
 
     def _read_log(self, trial: Trial) -> TrialLog:
         rows = apply_logged_results(trial, self._syncer.fetch_logs(trial.relative_logdir))

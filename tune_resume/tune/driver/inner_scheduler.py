@@ -22,7 +22,7 @@ from tune_resume.search.tune_events import PopulationPerturbed, SchedulerDecided
 from tune_resume.storage.layout import SCHEDULER_STATE
 from tune_resume.storage.path import StoragePath
 from tune_resume.tune.driver.checkpoint_records import latest_if_own
-from tune_resume.tune.driver.searcher import get_driver_rng_state, set_driver_rng_state
+from tune_resume.tune.driver.suggester import get_driver_rng_state, set_driver_rng_state
 from tune_resume.tune.driver.trials import last_result
 from tune_resume.tune.private.checkpoints import finished_save, is_pending_save, training_result
 from tune_resume.tune.private.controller import Controller

@@ -1,41 +1,96 @@
 """The user's search algorithm: the calls that reach it, its saved state, and what Ray sees in its place."""
 
-import random
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import cloudpickle
-import numpy as np
 from ray.tune.experiment import Trial
+from ray.tune.search import SearchGenerator
 
+from tune_resume.errors import CannotResume
 from tune_resume.experiment.state_files import read_state_file, write_state_file
-from tune_resume.search.commands import SaveSearcher
+from tune_resume.log import logger
+from tune_resume.search.commands import AskSearcher, SaveSearcher
 from tune_resume.search.saved_state import OpenTrial
+from tune_resume.search.trials import Result
 from tune_resume.storage.layout import SEARCHER_STATE
 from tune_resume.storage.path import StoragePath
+from tune_resume.tune.driver import spaces
+from tune_resume.tune.driver.suggester import Suggester, get_driver_rng_state, set_driver_rng_state
 from tune_resume.tune.private import searchers
+from tune_resume.tune.private.run_arguments import RunArguments
 
-
-def get_driver_rng_state() -> tuple[Any, Any]:
-    """Searchers and PBT draw from these. Seeded afresh by the script, they would repeat configurations."""
-    return random.getstate(), np.random.get_state()
-
-
-def set_driver_rng_state(states: tuple[Any, Any]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
+MAX_CHANGE = 300  # characters
 
 
 class Searcher:
-    def __init__(self, algorithm: Any, experiment: StoragePath) -> None:
-        self.algorithm, self._state_file = algorithm, experiment / SEARCHER_STATE
+    def __init__(
+        self, suggester: Suggester, experiment: StoragePath, settings: dict[str, Any], arguments: RunArguments
+    ) -> None:
+        self._arguments = arguments
+        self.suggester, self.algorithm = suggester, suggester.algorithm
+        self._experiment, self._state_file = experiment, experiment / SEARCHER_STATE
+        self._metric, self._sign = settings["metric"], -1 if settings.get("mode") == "max" else 1
 
-    def next_trial(self, ignore_its_cap: bool) -> Trial | None:
-        with searchers.uncapped(self.algorithm) if ignore_its_cap else nullcontext():
-            return self.algorithm.next_trial()
+    @property
+    def num_samples(self) -> int | None:
+        """How many trials it will have made in the end."""
+        total = self.algorithm.total_samples
+        return int(total) if 0 < total < sys.maxsize else None
+
+    def next_trial(self, command: AskSearcher) -> Trial | None:
+        with searchers.uncapped(self.algorithm) if command.ignore_its_cap else nullcontext():
+            return self.suggester.next_trial(command.number)
+
+    def tell(self, searcher_id: str, result: Result) -> None:
+        if model := self.suggester.model:
+            if budget := result["hyperband_info"].get("budget"):
+                model.add_result(searcher_id, budget, self._sign * result[self._metric])
+            return
+        with self.suggester.own_generators():
+            self.algorithm.on_trial_result(searcher_id, result)
+
+    def complete(self, searcher_id: str, result: Result | None) -> None:
+        if model := self.suggester.model:
+            model.open_points.pop(searcher_id, None)
+        with self.suggester.own_generators():
+            self.algorithm.on_trial_complete(searcher_id, result=result, error=result is None)
+
+    def follow_arguments(self) -> None:
+        """Ray ignores today's `num_samples` and space on a resume."""
+        arguments = self._arguments
+        searchers.raise_num_samples(self.algorithm, arguments.num_samples)
+        spec = searchers.spec_of(self.algorithm)
+        if not (spec and arguments.space):  # a resume need not repeat the space
+            return
+        if not (changes := spaces.differences(spec["config"], arguments.space)):
+            return
+        described = "; ".join(shorten(change, MAX_CHANGE) for change in changes.values())
+        domains, grids = spaces.varied_paths(spec["config"], arguments.space)
+        # A grid's position, and the space that a searcher has converted, cannot be carried over.
+        if grids & changes.keys() or (
+            domains & changes.keys() and isinstance(self.algorithm, SearchGenerator)
+        ):
+            raise self._cannot_follow(described)
+        if model := self.suggester.model:
+            if spaces.why_no_model(arguments.space):
+                raise self._cannot_follow(described)
+            if domains & changes.keys() or spaces.order(spec["config"]) != spaces.order(arguments.space):
+                model.forget_everything()
+        spec["config"] = arguments.space
+        logger.warning("The search space has changed: %s. That applies to new trials only.", described)
+
+    def _cannot_follow(self, described: str) -> CannotResume:
+        return CannotResume(
+            f"{self._experiment} was started with another search space, which its searcher cannot leave: "
+            f"{described}. Nothing was changed. Resume with the same one, or start a new search under "
+            "another name."
+        )
 
     @property
     def _innermost(self) -> Any:
@@ -57,12 +112,13 @@ class Searcher:
             "files": files,
             "trials": command.new_trials,
             "open": {name: (t.searcher_id, t.last_reported) for name, t in command.open_trials.items()},
+            "settings": command.settings,
             "generators": get_driver_rng_state(),
         }
         write_state_file(self._state_file, cloudpickle.dumps(stored))
 
-    def load(self) -> tuple[dict[str, OpenTrial], dict[str, tuple[str, str]]] | None:
-        """Returns its open trials, and the stored form of its newest ones. None if it was never saved."""
+    def load(self) -> SaveSearcher | None:
+        """Returns what was saved with it. None if it was never saved."""
         if (pickled := read_state_file(self._state_file)) is None:
             return None
         stored = cloudpickle.loads(pickled)
@@ -72,7 +128,8 @@ class Searcher:
             if self.algorithm.has_checkpoint(folder):
                 self.algorithm.restore_from_dir(folder)
         set_driver_rng_state(stored["generators"])
-        return {name: OpenTrial(*pair) for name, pair in stored["open"].items()}, stored["trials"]
+        open_trials = {name: OpenTrial(*pair) for name, pair in stored["open"].items()}
+        return SaveSearcher(open_trials, stored["trials"], stored.get("settings", {}))
 
 
 class SearchAlgorithmProxy:

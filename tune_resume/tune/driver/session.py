@@ -20,14 +20,15 @@ from tune_resume.search.trials import Status
 from tune_resume.search.watchdog import FIRST_OVERDUE_S
 from tune_resume.tune.driver import checkpoint_records
 from tune_resume.tune.driver.check_runner import CheckRunner
+from tune_resume.tune.driver.cluster import WantedWorkers
 from tune_resume.tune.driver.executor import Executor
 from tune_resume.tune.driver.file_syncer import DriverFileSyncer
 from tune_resume.tune.driver.fresh_start import FreshStart, how_to_resume
-from tune_resume.tune.driver.searcher import SearchAlgorithmProxy
+from tune_resume.tune.driver.searcher import SearchAlgorithmProxy, Searcher
 from tune_resume.tune.driver.sigterm import SigtermHandler
 from tune_resume.tune.driver.startup_hint import StartupHint
+from tune_resume.tune.driver.suggester import Suggester, restore_sampled_values
 from tune_resume.tune.driver.trials import describe, describe_failure, last_result
-from tune_resume.tune.private import searchers
 from tune_resume.tune.private.checkpoints import path_of
 from tune_resume.tune.private.controller import Controller
 from tune_resume.tune.private.run_arguments import RunArguments, current_arguments
@@ -36,7 +37,9 @@ from tune_resume.tune.private.worker import WORKERS_KEY, call_in_actor, free_wor
 _last_session = threading.local()
 
 
-def open_session(controller: Controller, policy: Policy, inner: Any = None) -> "DriverSession":
+def open_session(
+    controller: Controller, policy: Policy, suggester: Suggester, inner: Any = None
+) -> "DriverSession":
     """Take the lease, and start or resume the search. `inner` is the scheduler inside a `SafeScheduler`."""
     # A second Ctrl-C skips Ray's clean-up, which leaves a notebook holding the lease.
     if previous := getattr(_last_session, "resources", None):
@@ -49,9 +52,9 @@ def open_session(controller: Controller, policy: Policy, inner: Any = None) -> "
         )
     resources = _last_session.resources = ExitStack()
     try:
-        session = DriverSession(
-            controller, policy, inner, resources, _take_lease(controller, arguments, resources)
-        )
+        lease = _take_lease(controller, arguments, resources)
+        searcher = Searcher(suggester, controller.experiment, policy.search.settings, arguments)
+        session = DriverSession(controller, policy, searcher, inner, resources, lease)
         session.start(arguments)
     except BaseException:
         resources.close()
@@ -67,7 +70,13 @@ def _take_lease(controller: Controller, arguments: RunArguments, resources: Exit
 
 class DriverSession:
     def __init__(
-        self, controller: Controller, policy: Policy, inner: Any, resources: ExitStack, lease: Lease
+        self,
+        controller: Controller,
+        policy: Policy,
+        searcher: Searcher,
+        inner: Any,
+        resources: ExitStack,
+        lease: Lease,
     ) -> None:
         self.controller, self.coordinator = controller, Coordinator(policy)
         self.is_open = False
@@ -79,8 +88,9 @@ class DriverSession:
             on_snapshot=lambda: self._send(tune_events.SnapshotStored()),
         )
         controller.replace_syncer(syncer)
-        self._executor = Executor(controller, lease, syncer, inner)
-        self._algorithm = self._executor.searcher.algorithm
+        self._executor = Executor(controller, lease, syncer, searcher, inner)
+        self._searcher, self._algorithm = searcher, searcher.algorithm
+        self._wanted_workers = WantedWorkers()
         self._proxy = SearchAlgorithmProxy(
             self._algorithm,
             next_trial=lambda: self._send(tune_events.SuggestionWanted()),
@@ -116,8 +126,8 @@ class DriverSession:
     def _execute(self, command: commands.Command) -> Any:
         match command:
             case commands.AskSearcher():
-                trial = self._executor.searcher.next_trial(command.ignore_its_cap)
-                return trial or tune_events.NoSuggestion(time.monotonic())
+                trial = self._searcher.next_trial(command)
+                return trial or tune_events.NoSuggestion(time.monotonic(), self._algorithm.is_finished())
             case commands.Exit():
                 return self.close()
             case commands.StartCheck():
@@ -153,7 +163,9 @@ class DriverSession:
         has_snapshot = any(name.startswith(f"{SNAPSHOT_PREFIX}-") for name in experiment.names())
         journal = read_journal(experiment)
         self._send(
-            tune_events.DriverStarted(journal, has_snapshot, arguments.resume, arguments.may_start_new)
+            tune_events.DriverStarted(
+                journal, has_snapshot, arguments.resume, arguments.may_start_new, self._searcher.num_samples
+            )
         )
         for trial in self.controller.tune_controller.get_trials():
             self.on_trial_added(trial)
@@ -162,6 +174,7 @@ class DriverSession:
         controller = self.controller
         for trial in controller.tune_controller.get_trials():
             trial.init_local_path()  # one that Ray has just restarted has no folder yet
+            restore_sampled_values(trial)
             self._executor.add_trial(trial)
         resumed = tune_events.DriverResumed(
             read_journal(controller.experiment),
@@ -169,10 +182,10 @@ class DriverSession:
             retries_errored=arguments.retries_errored,
             skips_unfinished=arguments.skips_unfinished,
             failed_fast=controller.failed_fast,
+            stop=arguments.stop,
         )
         controller.forget_last_driver()
         self._send(resumed)
-        searchers.raise_num_samples(self._algorithm, arguments.num_samples)
 
     def close(self) -> None:
         if self.is_open:
@@ -193,6 +206,7 @@ class DriverSession:
     # Ray's calls, in the order of a trial's life
 
     def on_trial_added(self, trial: Trial) -> None:
+        self._searcher.suggester.on_trial_added(trial)
         if self._executor.inner:
             self._executor.inner.add(trial)  # first, since PBT fills in the config
         self.controller.assign_storage(trial)
@@ -272,4 +286,5 @@ class DriverSession:
     def _tick(self) -> None:
         finished, halted = self._algorithm.is_finished(), self._proxy.halted
         failed_fast, in_setup = self.controller.failed_fast, self.controller.workers.in_setup()
-        self._send(tune_events.Tick(time.monotonic(), finished, halted, failed_fast, in_setup))
+        workers = self._wanted_workers.count(next(iter(self.trials.values()), None))
+        self._send(tune_events.Tick(time.monotonic(), finished, halted, failed_fast, in_setup, workers))

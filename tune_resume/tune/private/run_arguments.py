@@ -17,6 +17,8 @@ class RunArguments:
     num_samples: int
     experiments: int
     by_tuner: bool
+    space: dict[str, Any]
+    stop: dict[str, Any]
 
 
 def run_variables() -> Mapping[str, Any]:
@@ -41,7 +43,14 @@ def current_arguments() -> RunArguments:
         num_samples=experiments[0].spec.get("num_samples", 1),
         experiments=len(experiments),
         by_tuner=next(ray_frames("fit"), None) is not None,
+        space=experiments[0].spec.get("config") or {},
+        stop=experiments[0].spec.get("stop") or {},
     )
+
+
+def search_algorithm_of_run() -> Any:
+    """None if no `tune.run` is under way."""
+    return next((frame.f_locals.get("search_alg") for frame in ray_frames("run")), None)
 
 
 def is_loading_snapshot() -> bool:

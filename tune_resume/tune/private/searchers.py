@@ -1,11 +1,16 @@
-"""Changes the limits of Ray's search algorithms: how many trials may be open, and how many in all."""
+"""The insides of Ray's search algorithms: their limits, their spaces, and where their draws come from."""
 
+import copy
+import math
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchGenerator
+from ray.tune.search.variant_generator import assign_value, parse_spec_vars
 
 from tune_resume.tune.private import names
 
@@ -49,16 +54,91 @@ def uncapped(search_algorithm: Any) -> Iterator[None]:
             setattr(owner, name, cap)
 
 
+def _samples(search_algorithm: Any) -> Any:
+    """The iterator from which Ray's random sampler makes trials. None for any other algorithm."""
+    if isinstance(search_algorithm, BasicVariantGenerator) and len(search_algorithm._iterators) == 1:
+        return search_algorithm._iterators[0]
+    return None
+
+
+def spec_of(search_algorithm: Any) -> dict[str, Any]:
+    """What it makes new trials from, such as "config" and "stop". Empty for an unknown algorithm."""
+    if isinstance(search_algorithm, SearchGenerator):
+        return search_algorithm.get_state()["experiment"].spec
+    return samples.unresolved_spec if (samples := _samples(search_algorithm)) else {}
+
+
+def describe_own_space(search_algorithm: Any) -> str | None:
+    """The space that a searcher holds. Ray's searchers mostly use this one name for it."""
+    space = getattr(list(searchers_in(search_algorithm))[-1], "_space", None)
+    if space is None or callable(space):
+        return None
+    return " ".join(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(space)).split())
+
+
+def is_default(search_algorithm: Any) -> bool:
+    """Whether it is what `tune.run` makes when it is given no `search_alg`."""
+    samples = _samples(search_algorithm)
+    if type(search_algorithm) is not BasicVariantGenerator or samples is None:
+        return False
+    is_seeded = samples.random_state.rng is not np.random
+    return not (is_seeded or samples.num_points_to_evaluate or samples.constant_grid_search)
+
+
+def has_samples_left(search_algorithm: BasicVariantGenerator) -> bool:
+    return _samples(search_algorithm).num_samples_left > 0
+
+
+@contextmanager
+def drawing_from(search_algorithm: BasicVariantGenerator, generator: np.random.RandomState) -> Iterator[None]:
+    samples = _samples(search_algorithm)
+    own, samples.random_state = samples.random_state, generator
+    try:
+        yield
+    finally:
+        samples.random_state = own
+
+
+@contextmanager
+def one_grid_point(search_algorithm: Any, is_nested: Callable[[Any], bool]) -> Iterator[None]:
+    """Show Ray's sampler only the next point of a grid. It would list all of them, and save that list."""
+    samples = _samples(search_algorithm)
+    if (
+        not samples
+        or samples.num_samples_left <= 0
+        or samples.num_points_to_evaluate
+        or samples.constant_grid_search
+        or (samples.variants and samples.variants.has_next())
+    ):
+        yield
+        return
+    whole = samples.unresolved_spec
+    _, domains, grids = parse_spec_vars(whole["config"])
+    if not grids or any(is_nested(domain) for _, domain in domains + grids):
+        yield
+        return
+    config, rest, made = copy.deepcopy(whole["config"]), samples.counter, samples.counter
+    for path, grid in grids:  # the first changes fastest
+        rest, index = divmod(rest, len(grid))
+        assign_value(config, path, {"grid_search": [grid[index]]})
+    samples.unresolved_spec = {**whole, "config": config}
+    try:
+        yield
+    finally:
+        samples.unresolved_spec = whole
+    if samples.counter > made and samples.counter % math.prod(len(grid) for _, grid in grids):
+        samples.num_samples_left += 1  # a sample is the whole grid
+
+
 def raise_num_samples(search_algorithm: Any, num_samples: int) -> None:
     """Ray ignores `num_samples` on a resume."""
     if isinstance(search_algorithm, SearchGenerator):
-        search_algorithm._total_samples = max(search_algorithm._total_samples, num_samples)
-    elif isinstance(search_algorithm, BasicVariantGenerator) and len(search_algorithm._iterators) == 1:
-        [samples] = search_algorithm._iterators
-        if (extra := num_samples - samples.num_samples) > 0:
-            if names.has(names.VARIANT_GENERATOR, "_total_samples"):
-                trials_per_sample = search_algorithm._total_samples // samples.num_samples
-                search_algorithm._total_samples += extra * trials_per_sample
-            samples.num_samples += extra
-            samples.num_samples_left += extra
-            search_algorithm.set_state({"_finished": False})
+        state = search_algorithm.get_state()
+        search_algorithm.set_state({**state, "total_samples": max(state["total_samples"], num_samples)})
+    elif (samples := _samples(search_algorithm)) and (extra := num_samples - samples.num_samples) > 0:
+        if names.has(names.VARIANT_GENERATOR, "_total_samples"):
+            trials_per_sample = search_algorithm._total_samples // samples.num_samples
+            search_algorithm._total_samples += extra * trials_per_sample
+        samples.num_samples += extra
+        samples.num_samples_left += extra
+        search_algorithm.set_state({"_finished": False})
