@@ -2,6 +2,7 @@ import pytest
 
 from tune_resume.experiment import driver_files
 from tune_resume.storage.path import StoragePath
+from tune_resume.tune.driver import file_syncer
 from tune_resume.tune.driver.file_syncer import DriverFileSyncer
 
 SNAPSHOT = "experiment_state-2030-01-01_00-00-00.json"
@@ -68,3 +69,25 @@ def test_a_file_that_is_no_log_is_replaced_and_not_appended_to(folders):
     (staging / "trial/params.json").write_bytes(b'{"rate": 2.5}')
     syncer.publish_logs("trial")
     assert (stored / "trial/params.json").read_bytes() == b'{"rate": 2.5}'
+
+
+def test_a_log_that_another_program_holds_gives_one_warning_and_loses_no_row(folders, monkeypatch, caplog):
+    def open_as_on_windows(path, mode):
+        raise PermissionError(13, "Permission denied")
+
+    def add_row(row):
+        with log.open("ab") as file:
+            file.write(row)
+        syncer.publish_logs("trial")
+
+    staging, stored = folders
+    syncer, log = syncer_for(staging, stored), staging / "trial/progress.csv"
+    add_row(b"1\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(file_syncer, "open", open_as_on_windows, raising=False)
+        add_row(b"2\n")
+        log.write_bytes((stored / "trial/progress.csv").read_bytes())  # as Ray does when the trial restarts
+        add_row(b"3\n")
+    assert caplog.text.count("another program has it open") == 1
+    syncer.publish_logs("trial")
+    assert (stored / "trial/progress.csv").read_bytes() == b"1\n2\n3\n"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tune_resume.checkpoint.manifest import Manifest
 from tune_resume.checkpoint.recent import RecentCheckpoints
 from tune_resume.checkpoint.writer import CheckpointWriter
-from tune_resume.errors import SaveFailed, TuneResumeError
+from tune_resume.errors import SaveFailed, StorageUnavailable, TuneResumeError
 from tune_resume.log import logger
 from tune_resume.state.save.capture import Capture
 from tune_resume.storage.path import StoragePath
@@ -91,15 +91,17 @@ class CheckpointSaver:
 
 @contextmanager
 def reporting_failure(target: StoragePath, manifest: Manifest) -> Iterator[None]:
-    """Turn any error that is not one of the package's into `SaveFailed`."""
+    """Turn a disk's errors, and any that is not one of the package's, into `SaveFailed`."""
     try:
         yield
-    except TuneResumeError:
-        raise
     except Exception as error:
+        is_disk_error = isinstance(error, StorageUnavailable) and target.backend.has_os_paths
+        if isinstance(error, TuneResumeError) and not is_disk_error:
+            raise
+        cause = (error.__cause__ or error) if is_disk_error else error
         raise SaveFailed(
             f"Trial {manifest.trial_id}: {target} (iteration {manifest.training_iteration}) was not "
-            f"saved. {type(error).__name__}: {error}. The earlier checkpoints are intact; fix the "
+            f"saved. {type(cause).__name__}: {cause}. The earlier checkpoints are intact; fix the "
             "cause, and resume from them."
         ) from error
 
