@@ -5,6 +5,7 @@ LOCAL = $(BIN)/python examples/local_ray.py
 # Pinned so that the figures can be repeated. The package itself takes any torch, or none.
 TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
+AZURITE = .tools/azurite/node_modules/.bin/azurite-blob
 
 .PHONY: test test-fast test-extra test-frameworks demo lint soak soak-frameworks bench compat compat-short install-check docs-check
 
@@ -19,7 +20,7 @@ test-fast: .venv/dev
 test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest -q tests/frameworks $(ONLY)
 
-test-extra: .venv/dev
+test-extra: .venv/dev $(AZURITE)
 	$(BIN)/pytest -q -m extra
 
 demo: .venv/demo
@@ -34,7 +35,7 @@ lint: .venv/dev
 docs-check: .venv/dev
 	$(BIN)/pytest -q -m docs
 
-soak: .venv/dev $(SEAWEED)
+soak: .venv/dev $(SEAWEED) $(AZURITE)
 	$(BIN)/pytest -q -m soak -rP
 
 soak-frameworks: .venv-frameworks/ready
@@ -85,6 +86,10 @@ NEWEST_PYTHON ?= $(PYTHON)
 	$(NEWEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --upgrade 'ray[tune]' pytest pytest-timeout 'moto[server]' -e .
 	touch $@
+
+# Later releases need Node.js 22. The tests start it with its telemetry off.
+$(AZURITE):
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix .tools/azurite azurite@3.35.0
 
 $(SEAWEED):
 	micromamba create -y -q -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs

@@ -13,7 +13,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
 from pyarrow import fs
 
 AZURITE = Path(__file__).parents[2] / ".tools/azurite/node_modules/.bin/azurite-blob"
@@ -37,7 +36,9 @@ def client(kind, port):
             retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
         )
     if kind == "s3fs":
-        s3 = pytest.importorskip("s3fs").S3FileSystem(
+        import s3fs  # the environments of `make compat` lack it
+
+        s3 = s3fs.S3FileSystem(
             key="dummy",
             secret="dummy",
             endpoint_url=f"http://{address}",
@@ -97,12 +98,10 @@ def running(kind, folder):
 
 def _command(kind, port):
     if kind == "azure":
-        if not AZURITE.exists():
-            pytest.skip("needs Azurite, which `make test-extra` installs")
+        assert AZURITE.exists(), "needs Azurite, which `make test-extra` installs"
         options = "--disableTelemetry --inMemoryPersistence --skipApiVersionCheck --silent"
         return [AZURITE, "--blobHost", "127.0.0.1", "--blobPort", str(port), *options.split()]
     if kind == "gcs":
-        pytest.importorskip("gcp_storage_emulator")
         options = f"--host=127.0.0.1 --port={port} --in-memory --default-bucket={BUCKET} --quiet"
         return [sys.executable, "-m", "gcp_storage_emulator", "start", *options.split()]
     return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
