@@ -56,7 +56,7 @@ class Cause(Enum):
     )
     CHECKPOINT_DAMAGED = (
         "checkpoint-damaged", "error", "A checkpoint is damaged",
-        f"{_RUN_REPAIR} to rename it to damaged_checkpoint_*. A resumed trial skips it either way.",
+        f"{_RUN_REPAIR} to set it aside as damaged_checkpoint_*. A resumed trial skips it either way.",
     )
     STOCK_CHECKPOINT_DAMAGED = (
         "checkpoint-damaged", "error", "A checkpoint lacks its data",
@@ -65,7 +65,7 @@ class Cause(Enum):
     )
     CHECKPOINT_FOREIGN = (
         "checkpoint-foreign", "error", "A checkpoint belongs to another trial",
-        f"{_RUN_REPAIR} to rename it to damaged_checkpoint_*, and find out what copied it there.",
+        f"{_RUN_REPAIR} to set it aside as damaged_checkpoint_*, and find out what copied it there.",
     )
     CHECKPOINT_MISSING = (
         "checkpoint-missing", "error", "A checkpoint that was saved is gone",
@@ -161,7 +161,7 @@ class Cause(Enum):
         "Resume as usual. The trial runs the steps since its newest intact checkpoint again.",
     )
     LAST_CHECKPOINT_MARKED_DAMAGED = (
-        "checkpoint-missing", "warning", "A finished trial's last checkpoint was bad, and has been renamed",
+        "checkpoint-missing", "warning", "A finished trial's last checkpoint was bad, and was set aside",
         "Its results are valid. For its final weights, restore a backup or train from an earlier checkpoint.",
     )
     SETUP_FILE_DAMAGED = (
@@ -219,7 +219,7 @@ class Cause(Enum):
     RETRIED = ("trial-errored", "info", "A trial failed and was run again", "Nothing.")
     RECOVERED = ("trial-recovered", "info", "A trial was recovered", "Nothing.")
     CHECKPOINT_MARKED_DAMAGED = (
-        "checkpoint-set-aside", "info", "A bad checkpoint was renamed to damaged_checkpoint_*",
+        "checkpoint-set-aside", "info", "A bad checkpoint was set aside as damaged_checkpoint_*",
         "Nothing. Delete it by hand when you no longer want it.",
     )
     STOPPED_TRIAL_LOST_CHECKPOINT = (
