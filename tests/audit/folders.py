@@ -16,7 +16,7 @@ from tune_resume.cli import main
 from tune_resume.experiment.driver_files import keep
 from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal import Journal
-from tune_resume.search.journal_events import Paused, Running, Saved, Started
+from tune_resume.search.journal_events import Extended, Paused, Resumed, Running, Saved, Started
 from tune_resume.search.state import Action
 from tune_resume.storage.layout import POOL, SEARCHER_STATE
 from tune_resume.storage.path import StoragePath
@@ -117,21 +117,38 @@ def save(trial, trial_id, iteration, reason="asked", pool=None):
 class Study:
     """SafeBOHB's folder, without Ray. By default of nine trials: 0000000a wins, and ...b and ...c reach 3."""
 
-    def __init__(self, address, count=9, max_t=9, steps=None, checkpoints=True):
+    def __init__(self, address, count=9, max_t=9, steps=None, checkpoints=True, min_t=None, to_come=0):
         self.place, self.rows, self._checkpoints = StoragePath.at(address), {}, checkpoints
-        settings = Settings("SafeBOHB", "training_iteration", "loss", "min", max_t, 3, True)
+        settings = Settings("SafeBOHB", "training_iteration", "loss", "min", max_t, 3, True, min_t)
         self.journal, self.clock = Journal(self.place, []), 1_800_000_000
         self.events = []
         self.search = HyperBandState(settings)
         self.search.on_record = lambda event: self.events.append(replace(event, at=self.clock))
-        self.search.record(Started(asdict(settings)))
-        for number in range(count):
+        self.search.record(Started(asdict(settings), count + to_come))
+        self._admit(count, is_all=not to_come)
+        self._train(steps)
+        self.store()
+
+    def grow(self, count, max_t, steps=None, to_come=0):
+        """Resume with more trials in all, or a higher `max_t`."""
+        self.clock += 1
+        self.search.record(Resumed(count + to_come))
+        if max_t > self.search.max_t:
+            self.search.record(Extended(max_t))
+        self._admit(count, is_all=not to_come)
+        if steps != 0:
+            self.search.decide_promotions()
+        self._train(steps)
+        self.store()
+        return self
+
+    def _admit(self, count, is_all):
+        for number in range(len(self.rows), count):
             trial = f"{number + 10:08x}"
             self.rows[trial] = []
             self.search.admit(trial, str(number), f"Train_{trial}")
-        self.search.close_open_bracket()
-        self._train(steps)
-        self.store()
+        if is_all:
+            self.search.close_open_bracket()
 
     def _train(self, steps):
         while running := [trial for trial in reversed(self.rows) if self.search.action(trial) is Action.RUN]:

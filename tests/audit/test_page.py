@@ -65,6 +65,14 @@ def test_curves_rungs_brackets_and_timeline(show, tmp_path):
     assert page.locator("#chosen").count() == 0
 
 
+def test_a_raised_max_t_is_marked_on_the_finalist(show, tmp_path):
+    Study(tmp_path).grow(9, 27)
+    page = show(tmp_path)
+    assert page.locator("#timeline .mark.extended").get_attribute("title") == "max_t was raised from 9 to 27"
+    assert page.locator("#timeline .lane", has=page.locator(".extended")).inner_text().startswith(WINNER)
+    assert page.locator("#curves .rung").count() == 4
+
+
 def test_a_stock_folder_shows_its_restarts_and_findings(show):
     page = show(SAMPLES)
     assert page.locator(".curve.distrusted").count() == page.locator("#timeline .mark.restart").count() == 2

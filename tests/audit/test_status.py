@@ -64,6 +64,49 @@ def test_the_steps_left_are_those_that_the_search_goes_on_to_take(tmp_path, coun
         assert (shown["state"], shown["steps_left"]) == ("interrupted", total - steps)
 
 
+def steps_taken(study):
+    return sum(map(len, study.rows.values()))
+
+
+@pytest.mark.parametrize("min_t", [None, 3])
+@pytest.mark.parametrize("count", [7, 17, 45])
+def test_the_steps_left_include_the_trials_that_num_samples_still_calls_for(tmp_path, count, min_t):
+    total = steps_taken(Study(tmp_path / "whole", count, checkpoints=False, min_t=min_t))
+    for admitted in (1, 6):
+        folder = tmp_path / str(admitted)
+        study = Study(folder, admitted, steps=4, checkpoints=False, min_t=min_t, to_come=count - admitted)
+        shown = status(folder)
+        assert (shown["num_samples"], shown["steps_left"]) == (count, total - steps_taken(study))
+        assert shown["brackets"][0]["rungs"][0]["time"] == (min_t or 1)
+    assert f", and {count - 6} to come" in run("status", folder).out
+    assert shown["brackets"][0]["rungs"][0]["expected"] == (3 if min_t else min(count, 9))
+
+
+@pytest.mark.parametrize(("count", "max_t"), [(17, 27), (17, 40), (30, 9), (30, 27)])
+def test_a_search_that_grows(tmp_path, count, max_t):
+    def finished_once(name):
+        return Study(tmp_path / name, 17, checkpoints=False)
+
+    total = steps_taken(finished_once("whole").grow(count, max_t))
+    shown = status(tmp_path / "whole")
+    assert [shown[key] for key in ("state", "steps_left", "max_t")] == ["finished", 0, max_t]
+    assert shown["leader"]["iteration"] == shown["brackets"][0]["rungs"][-1]["time"] == max_t
+    for admitted, steps in ((17, 0), (count, total - 20), (count, total - 1)):
+        study = finished_once(str(steps)).grow(admitted, max_t, steps, to_come=count - admitted)
+        with Lease(study.place):
+            shown = status(tmp_path / str(steps))
+        assert shown["steps_left"] == total - steps_taken(study) > 0
+
+
+def test_finalists_wait_again_once_max_t_is_raised(tmp_path):
+    study = Study(tmp_path).grow(9, 27, steps=0)
+    assert status(tmp_path)["state"] == "interrupted"
+    with Lease(study.place):
+        assert Counter(statuses(status(tmp_path)).values()) == {"TERMINATED": 8, "PAUSED": 1}
+    printed = run("status", tmp_path).out
+    assert "max_t raised from 9 to 27" in printed and "1/1 at 9 -> 0/1 at 27" in printed
+
+
 def test_a_trial_is_running_only_while_it_has_a_worker_and_a_live_driver(tmp_path):
     study = Study(tmp_path, steps=17)  # Ray's snapshot says PAUSED throughout
 

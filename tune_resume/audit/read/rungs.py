@@ -33,6 +33,26 @@ class BracketProgress:
         return " -> ".join(f"{rung.reported}/{rung.expected} at {rung.time}" for rung in self.rungs)
 
 
+def count_trials_to_come(search: HyperBandState) -> int | None:
+    """None if the search has no end, or its journal does not say."""
+    return None if search.num_samples is None else max(0, search.num_samples - len(search.admissions))
+
+
+def steps_in_later_brackets(search: HyperBandState, trials_to_come: int) -> float:
+    """In the brackets that have no trial yet."""
+    left = max(0, trials_to_come - sum(bracket.vacancies for bracket in search.brackets))
+    first = len(search.brackets) % len(search.specs)
+    specs = search.specs[first:] + search.specs[:first]
+    rounds, left = divmod(left, sum(spec.sizes[0] for spec in specs))
+    steps = 0.0
+    for spec in specs:
+        empty, size = Bracket(0, spec, maximize=False), spec.sizes[0]
+        steps += rounds * _progress(empty, size, {}).steps_left
+        steps += _progress(empty, min(left, size), {}).steps_left
+        left = max(0, left - size)
+    return steps
+
+
 def bracket_progress(
     search: HyperBandState, trials_to_come: int | None, times: Mapping[str, float]
 ) -> list[BracketProgress]:

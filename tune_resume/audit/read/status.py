@@ -8,7 +8,12 @@ from tune_resume.audit.read.files import CommandError
 from tune_resume.audit.read.journal import ReplayedJournal, replay_journal
 from tune_resume.audit.read.latest import Latest, read_latest
 from tune_resume.audit.read.logs import ITERATION
-from tune_resume.audit.read.rungs import BracketProgress, bracket_progress
+from tune_resume.audit.read.rungs import (
+    BracketProgress,
+    bracket_progress,
+    count_trials_to_come,
+    steps_in_later_brackets,
+)
 from tune_resume.experiment.lease import live_driver
 from tune_resume.experiment.ray_files import RESULTS
 from tune_resume.search.hyperband.state import HyperBandState
@@ -80,8 +85,10 @@ def read_status(address: str) -> SearchStatus:
     brackets, steps_left = [], None
     if isinstance(journal.search, HyperBandState):
         times = {trial: progress.time for trial, progress in latest.items()}
-        brackets = bracket_progress(journal.search, 0 if state == "finished" else None, times)
+        to_come = 0 if state == "finished" else count_trials_to_come(journal.search)
+        brackets = bracket_progress(journal.search, to_come, times)
         steps_left = sum(bracket.steps_left for bracket in brackets)
+        steps_left += steps_in_later_brackets(journal.search, to_come or 0)
     return SearchStatus(folder, journal, driver, state, trials, brackets, steps_left)
 
 

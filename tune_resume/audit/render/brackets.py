@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tune_resume.audit.read.experiment import Experiment
-from tune_resume.audit.read.rungs import bracket_progress
+from tune_resume.audit.read.rungs import bracket_progress, count_trials_to_come
 from tune_resume.search.hyperband.bracket import Bracket, BracketEntry
 from tune_resume.search.hyperband.state import HyperBandState
 from tune_resume.search.journal_events import JournalEvent, Replaced, RungDecision
@@ -23,7 +23,7 @@ def bracket_data(experiment: Experiment) -> dict[str, Any]:
         rung_iterations = {time for bracket in search.brackets for time in bracket.spec.times}
     else:  # curves are drawn by iteration, so mark the iterations at which trials reached a rung
         rung_iterations = {score.iteration for entry in search.entries.values() for score in entry.scores}
-    progress = bracket_progress(search, None, times={})
+    progress = bracket_progress(search, count_trials_to_come(search), times={})
     return {
         "brackets": [
             {

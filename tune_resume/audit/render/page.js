@@ -1,6 +1,6 @@
 "use strict";
 const report = JSON.parse(document.getElementById("data").textContent);
-const MARKS = { pause: "‖", restart: "↺", recovery: "●", exploit: "◆", failure: "✕" };
+const MARKS = { pause: "‖", restart: "↺", recovery: "●", exploit: "◆", extended: "»", failure: "✕" };
 const SVG_TAGS = new Set(["svg", "g", "path", "line", "text", "title"]);
 const view = el("main");
 let shownExperiment;

@@ -35,6 +35,8 @@ def status_as_json(status: SearchStatus) -> dict[str, Any]:
         "scheduler": status.scheduler,
         "metric": journal.metric,
         "mode": journal.mode,
+        "num_samples": journal.search.num_samples,
+        "max_t": journal.search.max_t if isinstance(journal.search, HyperBandState) else None,
         "last_event_at": last_event_at if last_event_at and math.isfinite(last_event_at) else None,
         "resumes": _count_resumes(status),
         "leader": asdict(leader) if leader else None,
@@ -56,7 +58,7 @@ def print_status(status: SearchStatus) -> None:
     if journal.damage:
         print_line(f"This shows the journal only up to its damage: {journal.damage}", _WARNING)
     print_line(_describe_history(status))
-    print_line(count_statuses([trial.status for trial in status.trials]))
+    print_line(_describe_trials(status))
     if leader := status.leader:
         score = f"{journal.metric} {_number(leader.score)} at iteration {leader.iteration}"
         print_line(f"Leader: {leader.trial_id}, with {score}", "bold green")
@@ -74,7 +76,7 @@ def _describe_state(status: SearchStatus) -> str:
     if status.state == "interrupted":
         return "interrupted; no driver is live. Resume it with Tuner.restore or tune.run(resume=True)."
     if status.state == "out_of_time":
-        return "out of time. Resume it with a larger time_budget_s."
+        return "out of time. Resume it, and it gets its time_budget_s anew."
     return "finished"
 
 
@@ -83,12 +85,20 @@ def _describe_history(status: SearchStatus) -> str:
     parts = [status.scheduler]
     if journal.metric and journal.mode:
         parts.append(f"{journal.mode} {journal.metric}")
+    if isinstance(journal.search, HyperBandState) and journal.search.former_max_ts:
+        parts.append(f"max_t raised from {journal.search.former_max_ts[0]} to {journal.search.max_t}")
     if resumes := _count_resumes(status):
         parts.append(count_of(resumes, "resume"))
     with suppress(ValueError, OverflowError, OSError):  # not a time that this system can show
         if at := journal.events[-1].at:
             parts.append(f"last event at {datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}")
     return ", ".join(parts)
+
+
+def _describe_trials(status: SearchStatus) -> str:
+    counts = count_statuses([trial.status for trial in status.trials])
+    to_come = (status.journal.search.num_samples or 0) - len(status.trials)
+    return f"{counts}, and {to_come:,} to come" if to_come > 0 and status.state != "finished" else counts
 
 
 def _count_resumes(status: SearchStatus) -> int:

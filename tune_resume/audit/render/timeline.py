@@ -1,5 +1,6 @@
 """The page's timeline: when each trial was training, and what else happened to it."""
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,16 +10,21 @@ from typing import Any, NamedTuple
 
 from tune_resume.audit.checks.context import Context
 from tune_resume.audit.read.experiment import Experiment
+from tune_resume.audit.read.journal import ReplayedJournal
 from tune_resume.audit.read.logs import Log
 from tune_resume.audit.read.trial import Trial
+from tune_resume.search.hyperband.state import HyperBandState
 from tune_resume.search.journal_events import (
+    Dropped,
     Ended,
     Exploited,
+    Extended,
     Paused,
     Recovered,
     Replaced,
     Restarted,
     Revived,
+    RungReached,
     TrialEvent,
 )
 
@@ -37,6 +43,8 @@ def timelines(experiment: Experiment) -> dict[Trial, dict[str, Any]]:
     for event in experiment.journal.events:
         if isinstance(event, TrialEvent) and (mark := _mark_for_event(event)):
             journal_marks[event.trial].append(mark)
+    for trial_id, mark in _marks_for_raised_max_t(experiment.journal):
+        bisect.insort(journal_marks[trial_id], mark, key=lambda each: each.time)
     context = Context(experiment)
     by_trial = {}
     for trial in experiment.trials:
@@ -78,6 +86,24 @@ def _mark_for_event(event: TrialEvent) -> Mark | None:
         case Ended(outcome="failed" | "quarantined"):
             return Mark(event.at, "failure", f"{event.outcome.capitalize()}: {event.reason}")
     return None
+
+
+def _marks_for_raised_max_t(journal: ReplayedJournal) -> Iterator[tuple[str, Mark]]:
+    """The event is about the whole search. It is marked on the trials that had reached the former end."""
+    if not isinstance(journal.search, HyperBandState):
+        return
+    max_t = journal.search.settings.max_t
+    reached: dict[str, float] = {}
+    for event in journal.events:
+        match event:
+            case RungReached():
+                reached[event.trial] = event.time
+            case Dropped():
+                reached.pop(event.trial, None)
+            case Extended() if event.at is not None:
+                mark = Mark(event.at, "extended", f"max_t was raised from {max_t} to {event.max_t}")
+                yield from ((trial_id, mark) for trial_id, time in reached.items() if time >= max_t)
+                max_t = event.max_t
 
 
 def _marks_from_log(trial: Trial, context: Context) -> Iterator[Mark]:

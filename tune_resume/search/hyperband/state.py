@@ -18,6 +18,7 @@ from tune_resume.search.journal_events import (
     TrialEvent,
 )
 from tune_resume.search.state import Action, SearchState
+from tune_resume.search.trials import Status
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class HyperBandState(SearchState):
             record = self.trials[entry.trial]
             if record.outcome == "finished" and entry.at_rung:
                 self._revive(entry.trial)
+                record.status = Status.PAUSED
                 record.note_interruption(entry.scores[entry.rung].iteration)
                 entry.bracket.readmit(entry)
 
