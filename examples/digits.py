@@ -2,7 +2,6 @@
 
 import torch
 from ray import tune
-from ray.tune.search.bohb import TuneBOHB
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
@@ -24,7 +23,7 @@ class Digits(ResumableTrainable):
         data = TensorDataset(torch.tensor(images / 16).float(), torch.tensor(labels))
         train, self.held_out = random_split(data, [0.8, 0.2])
         self.batches = DataLoader(train, batch_size=32, shuffle=True)
-        width, dropout = int(config["width"]), nn.Dropout(config["dropout"])
+        width, dropout = config["width"], nn.Dropout(config["dropout"])
         self.model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), dropout, nn.Linear(width, 10))
         self.optimizer = torch.optim.Adam(self.model.parameters(), config["lr"])
 
@@ -39,10 +38,19 @@ class Digits(ResumableTrainable):
         return {"accuracy": right.float().mean().item(), "loss": loss.item()}
 
 
-def search(**options):
-    searching = {"scheduler": SafeBOHB(max_t=9), "search_alg": TuneBOHB(seed=0), "num_samples": 17}
-    surviving = {"name": "digits", "resume": "AUTO", "max_failures": 3, "reuse_actors": True}
-    return tune.run(Digits, config=SPACE, metric="accuracy", mode="max", **searching, **surviving, **options)
+def search(max_t=9, name="digits", **options):
+    return tune.run(
+        Digits,
+        config=SPACE,
+        num_samples=17,
+        metric="accuracy",
+        mode="max",
+        scheduler=SafeBOHB(max_t=max_t, seed=0),
+        name=name,
+        resume="AUTO",
+        reuse_actors=True,
+        **options,
+    )
 
 
 if __name__ == "__main__":

@@ -181,9 +181,9 @@ def test_a_lost_journal_is_not_rebuilt_from_a_log_that_lacks_a_rung():
 
 def test_a_resume_with_other_settings_is_refused_before_any_command():
     scenario = killed_when_the_winner_reaches(7)
-    scenario.settings = replace(scenario.settings, max_t=27)
+    scenario.settings = replace(scenario.settings, reduction_factor=2)
     scenario.kills_driver = lambda command: pytest.fail(f"{command} was carried out")
-    with pytest.raises(CannotResume, match="max_t was 9 and is now 27"):
+    with pytest.raises(CannotResume, match="reduction_factor was 3(.0)? and is now 2"):
         scenario.run()
 
 
