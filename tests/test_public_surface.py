@@ -14,10 +14,11 @@ from tune_resume.cli import main
 
 HALVING = (
     "time_attr='training_iteration', metric=None, mode=None, max_t=81, reduction_factor=3, "
-    "stop_last_trials=True, on_restart='restore', *, verify_resume=True, step_timeout_s=None"
+    "stop_last_trials=True, on_restart='restore', *, min_t=None, seed=None, parallelism=None, "
+    "verify_resume=True, step_timeout_s=None"
 )
 SIGNATURES = {
-    "SafeBOHB": HALVING,
+    "SafeBOHB": f"{HALVING}, sampler='bohb'",
     "SafeHyperBand": HALVING,
     "SafeScheduler": "inner, on_restart='restore', *, verify_resume=True, step_timeout_s=None",
     "Loop": (

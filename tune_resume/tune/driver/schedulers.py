@@ -77,6 +77,7 @@ class SafeHyperBand(BaseScheduler):
         reduction_factor: float = 3,
         stop_last_trials: bool = True,
         on_restart: str = "restore",
+        *,
         min_t: int | None = None,
         seed: int | None = None,
         parallelism: int | None = None,
@@ -184,12 +185,12 @@ class SafeBOHB(SafeHyperBand):
         reduction_factor: float = 3,
         stop_last_trials: bool = True,
         on_restart: str = "restore",
+        *,
         min_t: int | None = None,
         seed: int | None = None,
         parallelism: int | None = None,
         verify_resume: bool = True,
         step_timeout_s: float | None = None,
-        *,
         sampler: str = "bohb",
     ) -> None:
         shape = (max_t, reduction_factor, stop_last_trials)
@@ -199,11 +200,11 @@ class SafeBOHB(SafeHyperBand):
             mode,
             *shape,
             on_restart,
-            min_t,
-            seed,
-            parallelism,
-            verify_resume,
-            step_timeout_s,
+            min_t=min_t,
+            seed=seed,
+            parallelism=parallelism,
+            verify_resume=verify_resume,
+            step_timeout_s=step_timeout_s,
         )
         if sampler not in ("bohb", "random"):
             raise self._bad_argument("sampler", sampler, '"bohb" or "random"')
