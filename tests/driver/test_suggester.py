@@ -1,8 +1,10 @@
 """The built-in sampler, on Ray's own search algorithm and trials. No cluster is started."""
 
 import logging
+import math
 import random
 import statistics
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
@@ -12,9 +14,11 @@ from ray.tune.impl.placeholder import create_resolvers_map, inject_placeholders
 from ray.tune.search import BasicVariantGenerator
 
 from tune_resume import CannotResume
-from tune_resume.search.bohb_model import MAX_RESULTS, BohbModel
-from tune_resume.search.commands import AskSearcher
+from tune_resume.search.bohb_model import MAX_RESULTS, RANDOM_FRACTION, BohbModel
+from tune_resume.search.commands import AskSearcher, SaveSearcher
+from tune_resume.storage.layout import SEARCHER_STATE
 from tune_resume.storage.path import StoragePath
+from tune_resume.tune.driver import spaces
 from tune_resume.tune.driver.searcher import Searcher
 from tune_resume.tune.driver.suggester import Suggester, restore_sampled_values
 from tune_resume.tune.private.run_arguments import RunArguments
@@ -108,6 +112,41 @@ def test_until_it_has_a_model_it_draws_what_ray_draws(tmp_path):
     assert ours == Search(tmp_path, EVERY_KIND, wants_model=False).suggest(5)
 
 
+def hpbandsters_proposal(levels, results):
+    from ConfigSpace import ConfigurationSpace
+    from hpbandster.optimizers.config_generators.bohb import BOHB
+
+    space = {str(axis): list(range(count)) if count else (0.0, 1.0) for axis, count in enumerate(levels)}
+    silent = logging.Logger("hpbandster", logging.CRITICAL)
+    model = BOHB(ConfigurationSpace(space=space), random_fraction=RANDOM_FRACTION, logger=silent)
+    for number, (loss, point) in enumerate(results, 1):
+        job = {"budget": 1, "config": dict(zip(space, point, strict=True))}
+        finished = SimpleNamespace(result={"loss": loss}, kwargs=job, exception=None)
+        model.new_result(finished, update_model=number == len(results))
+    config, info = model.get_config(1)
+    return [config[name] for name in space] if info["model_based_pick"] else None
+
+
+@pytest.mark.filterwarnings("ignore")  # hpbandster's own
+@pytest.mark.parametrize("levels", [[0], [0, 0, 0], [2, 0], [3, 0, 2, 0], [9, 0]])
+def test_the_model_proposes_what_hpbandster_does(levels):
+    dice, proposed = random.Random(0), 0
+    for seed in range(16):
+        model = BohbModel(levels)
+        for number in range(dice.choice([2 * len(levels) + 2, 15, 60])):
+            point = [dice.randrange(count) if count else dice.random() for count in levels]
+            if levels[0] and seed % 4 == 0:
+                point[0] = int(number > 3)  # so that the good or the bad points may all agree
+            model.open_points["a"] = point
+            model.add_result("a", 1, math.nan if dice.random() < 0.1 else point[0] + dice.random())
+        np.random.seed(seed)
+        expected = hpbandsters_proposal(levels, model.results[1])
+        np.random.seed(seed)
+        assert model.propose() == pytest.approx(expected, abs=1e-9)
+        proposed += expected is not None
+    assert proposed >= 8
+
+
 def test_the_model_keeps_a_bounded_sample_with_the_best_results():
     model = BohbModel(levels=[0])
     for number in range(3 * MAX_RESULTS):
@@ -172,6 +211,28 @@ def test_a_grid_comes_in_rays_order_without_being_listed(tmp_path):
         return len(cloudpickle.dumps(large.algorithm.get_state()))
 
     assert saved_bytes(30) < 1.2 * saved_bytes(3)
+
+
+def test_a_long_axis_is_read_once(tmp_path, monkeypatch):
+    search = Search(tmp_path, {"x": tune.grid_search(list(range(1000)))})
+    search.suggest(1)
+    monkeypatch.setattr(spaces, "has_nested_domain", lambda domain: pytest.fail("it was read again"))
+    assert [config["x"] for config in search.suggest(2)] == [0, 1, 2]
+
+
+def test_trials_that_are_newer_than_the_snapshot_are_saved_small_and_whole(tmp_path):
+    search = Search(tmp_path, EVERY_KIND, wants_model=False)
+    search.suggest(41)
+    forms = [(trial.trial_id, trial.get_json_state()) for trial in search.trials]
+
+    def saved_bytes(start, stop):
+        search.searcher.save(SaveSearcher({}, dict(forms[start:stop]), {}))
+        assert search.resumed_with(EVERY_KIND).load().new_trials == dict(forms[start:stop])
+        return (tmp_path / SEARCHER_STATE).stat().st_size
+
+    with_one, with_all, after_a_snapshot = saved_bytes(0, 1), saved_bytes(0, 41), saved_bytes(40, 41)
+    assert (with_all - with_one) / 40 < len(forms[0][1][0]) / 5
+    assert after_a_snapshot < 1.1 * with_one
 
 
 def test_a_changed_space_applies_to_new_trials(tmp_path, caplog):

@@ -1,9 +1,11 @@
+import os
+
 import pytest
 from pyarrow import fs
 
 from tune_resume import UnsupportedVersion
 from tune_resume.search.journal import REMOTE_SEGMENT_RECORDS, Journal, read_journal
-from tune_resume.search.journal_events import Paused
+from tune_resume.search.journal_events import Paused, Requeued, Running, Saved
 from tune_resume.storage.path import StoragePath
 from tune_resume.storage.records import encode_record
 
@@ -28,6 +30,16 @@ def test_a_cut_at_any_byte_loses_only_the_tail_and_the_journal_goes_on(tmp_path,
         reading, kept = read_journal(StoragePath.at(tmp_path)), whole[: length + 1].count(b"\n")
         assert [record["iteration"] for record in reading.records] == [*range(kept), 0]
         assert not (reading.damage or reading.torn_tail)
+
+
+def test_statuses_are_written_at_once_and_synced_with_the_next_other_event(tmp_path, segment, monkeypatch):
+    experiment, synced = StoragePath.at(tmp_path), []
+    journal = Journal(experiment, read_journal(experiment).records)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(segment.read_bytes().count(b"\n")))
+    journal.append([Running("a"), Requeued("a"), Paused("a", 1)])
+    assert (len(read_journal(experiment).records), synced) == (7, [])
+    journal.append([Saved("a", "checkpoint_000000", 1), Running("a")])
+    assert synced == [9]
 
 
 def test_no_flipped_bit_changes_a_record_unnoticed(tmp_path, segment):

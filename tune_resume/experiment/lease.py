@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +115,7 @@ class Lease:
     """Held from construction until `release`, or until the process dies."""
 
     def __init__(self, experiment: StoragePath) -> None:
-        self._experiment = experiment
+        self._experiment, self._file = experiment, experiment / LEASE
         if holder := live_driver(experiment, wait=True):
             raise CannotResume(
                 f"{experiment} is in use by a live driver ({holder}). Two drivers would train the same "
@@ -153,11 +154,15 @@ class Lease:
         try:
             self._look_for_takeover()
             if not self._taken_over:
-                (self._experiment / LEASE).remove()
+                self._file.remove()
         except StorageUnavailable as error:
             logger.warning("The driver's lease was not removed, and ends with this process: %s", error)
 
     def _look_for_takeover(self) -> None:
+        with suppress(*ABSENT):
+            if self._file.read() == self._last_written:  # as nearly always, and then nothing need be parsed
+                self._checked_at = time.time()
+                return
         try:
             holder = _read_holder(self._experiment)
         except UnsupportedVersion:  # a newer release wrote it
@@ -180,7 +185,8 @@ class Lease:
             "folder": self._experiment.path,
             "beat": time.time(),
         }
-        (self._experiment / LEASE).write(encode_record(holder))
+        self._last_written = encode_record(holder)
+        self._file.write(self._last_written)
         self._renewed_at = time.time()
 
     def _renew_until_released(self) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tune_resume.search.journal_events import EVENT_TYPES, JournalEvent, Record
+from tune_resume.search.journal_events import EVENT_TYPES, JournalEvent, Paused, Record, Requeued, Running
 from tune_resume.storage.layout import JOURNAL
 from tune_resume.storage.path import StoragePath
 from tune_resume.storage.records import (
@@ -18,6 +18,8 @@ from tune_resume.storage.records import (
 
 # An object store cannot append, so there the open segment is put again, and kept short.
 REMOTE_SEGMENT_RECORDS = 200
+# No decision rests on these, and a resume sets every trial's status anew. The next fsync covers them.
+_STATUS_KINDS = {Running.kind, Paused.kind, Requeued.kind}
 _FIELDS = {kind: field_names(event_type) | {"n", "kind"} for kind, event_type in EVENT_TYPES.items()}
 
 
@@ -99,19 +101,23 @@ class Journal:
                 self._segment(start).remove()
         lines = _lines(self._open_segment)
         self._segment(self._start).write(lines)
-        self._durable_bytes = len(lines)  # of the open segment, where it is appended to
+        self._written_bytes = len(lines)  # of the open segment, where it is appended to
 
     def _segment(self, start: int) -> StoragePath:
         return self._folder / f"{start:09d}.jsonl"
 
     def append(self, events: Iterable[JournalEvent]) -> None:
-        """The events are durable once this returns. If it raises, it can be called again."""
+        """The events are durable once this returns. If it raises, it can be called again.
+
+        If they only give statuses, they survive a kill at once, and a power cut from the next other event on.
+        """
         now = round(time.time(), 3)
         records = [{"n": n, "at": now, **event.to_record()} for n, event in enumerate(events, self._count)]
         if self._folder.backend.can_append:
             lines = _lines(records)
-            self._segment(self._start).append(self._durable_bytes, lines)
-            self._durable_bytes += len(lines)
+            sync = any(record["kind"] not in _STATUS_KINDS for record in records)
+            self._segment(self._start).append(self._written_bytes, lines, sync)
+            self._written_bytes += len(lines)
         else:
             if len(self._open_segment) >= REMOTE_SEGMENT_RECORDS:
                 self._start, self._open_segment = self._count, []

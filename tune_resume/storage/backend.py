@@ -63,8 +63,11 @@ class Backend(ABC):
     def replace(self, path: str, fill: Fill) -> None:
         """Write a file durably, in a folder that exists. A reader sees the old bytes or the new."""
 
-    def append(self, path: str, offset: int, data: bytes) -> None:
-        """Make `data` all that follows `offset`, durably, so that it can be repeated. Needs `can_append`."""
+    def append(self, path: str, offset: int, data: bytes, sync: bool) -> None:
+        """Make `data` all that follows `offset`, so that it can be repeated. Needs `can_append`.
+
+        With `sync`, the whole file is then durable.
+        """
         raise NotImplementedError
 
     @abstractmethod

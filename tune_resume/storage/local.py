@@ -54,13 +54,14 @@ class LocalDisk(Backend):
                 os.unlink(temporary)
             raise
 
-    def append(self, path: str, offset: int, data: bytes) -> None:
+    def append(self, path: str, offset: int, data: bytes, sync: bool) -> None:
         with open(path, "r+b") as file:
             if file.seek(0, os.SEEK_END) > offset:  # an attempt that failed left some of its bytes
                 file.truncate(file.seek(offset))
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
 
     def make_folder(self, path: str) -> None:
         if os.path.isdir(path):

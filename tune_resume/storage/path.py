@@ -136,9 +136,9 @@ class StoragePath:
         self.parent.make_folder()
         self.with_retries(lambda: self.backend.replace(self.path, fill))
 
-    def append(self, offset: int, data: bytes) -> None:
-        """Add to a file whose good bytes end at `offset`, durably. The back end must have `can_append`."""
-        self.with_retries(lambda: self.backend.append(self.path, offset, data))
+    def append(self, offset: int, data: bytes, sync: bool = True) -> None:
+        """Add to a file whose good bytes end at `offset`. The back end must have `can_append`."""
+        self.with_retries(lambda: self.backend.append(self.path, offset, data, sync))
 
     def make_folder(self) -> None:
         self.with_retries(lambda: self.backend.make_folder(self.path))

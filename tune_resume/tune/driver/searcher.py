@@ -21,6 +21,7 @@ from tune_resume.search.trials import Result
 from tune_resume.storage.layout import SEARCHER_STATE
 from tune_resume.storage.path import StoragePath
 from tune_resume.tune.driver import spaces
+from tune_resume.tune.driver.new_trials import TrialPacker, unpack_trials
 from tune_resume.tune.driver.suggester import Suggester, get_driver_rng_state, set_driver_rng_state
 from tune_resume.tune.private import searchers
 from tune_resume.tune.private.run_arguments import RunArguments
@@ -36,6 +37,7 @@ class Searcher:
         self.suggester, self.algorithm = suggester, suggester.algorithm
         self._experiment, self._state_file = experiment, experiment / SEARCHER_STATE
         self._metric, self._sign = settings["metric"], -1 if settings.get("mode") == "max" else 1
+        self._packer = TrialPacker()
 
     @property
     def num_samples(self) -> int | None:
@@ -110,7 +112,7 @@ class Searcher:
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
         stored = {
             "files": files,
-            "trials": command.new_trials,
+            **self._packer.pack(command.new_trials),
             "open": {name: (t.searcher_id, t.last_reported) for name, t in command.open_trials.items()},
             "settings": command.settings,
             "generators": get_driver_rng_state(),
@@ -129,7 +131,7 @@ class Searcher:
                 self.algorithm.restore_from_dir(folder)
         set_driver_rng_state(stored["generators"])
         open_trials = {name: OpenTrial(*pair) for name, pair in stored["open"].items()}
-        return SaveSearcher(open_trials, stored["trials"], stored.get("settings", {}))
+        return SaveSearcher(open_trials, unpack_trials(stored), stored.get("settings", {}))
 
 
 class SearchAlgorithmProxy:

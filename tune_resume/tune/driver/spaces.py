@@ -1,10 +1,12 @@
 """Reads a search space, in the form that `tune.run` gives to a search algorithm."""
 
+import copy
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from ray.tune.search import sample
-from ray.tune.search.variant_generator import parse_spec_vars
+from ray.tune.search.variant_generator import assign_value, parse_spec_vars
 
 Path = tuple[Any, ...]
 Config = dict[str, Any]
@@ -49,6 +51,28 @@ def has_nested_domain(domain: sample.Domain) -> bool:
     options = {"options": getattr(domain, "categories", [])}
     _, domains, grids = parse_spec_vars(options)
     return bool(domains or grids or function_paths(options))
+
+
+class Grid:
+    """The points of a space's `grid_search`es, in Ray's order. One costs the same however many there are."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        _, domains, self._axes = parse_spec_vars(config)
+        self.size = 0  # if there is no grid, or one that only Ray can list
+        if self._axes and not any(has_nested_domain(domain) for _, domain in domains + self._axes):
+            self.size = math.prod(len(axis) for _, axis in self._axes)
+            self._without_axes = copy.deepcopy(config)
+            for path, _ in self._axes:
+                assign_value(self._without_axes, path, None)
+
+    def point(self, number: int) -> Config:
+        """The space with one option on each axis. After the last point, it begins again."""
+        config = copy.deepcopy(self._without_axes)
+        for path, axis in self._axes:  # the first changes fastest
+            number, index = divmod(number, len(axis))
+            assign_value(config, path, {"grid_search": [axis[index]]})
+        return config
 
 
 def why_no_model(config: Config) -> str | None:

@@ -39,6 +39,7 @@ class Suggester:
         self.own_space = searchers.describe_own_space(algorithm)  # before a resume replaces it
         self._generators = ExitStack()
         self._function_paths: list[spaces.Path] = []  # in the newest trial's config
+        self._grid = spaces.Grid({})
         algorithm.next_trial = self._first_trial
 
     def stop_redirecting(self) -> None:
@@ -80,7 +81,11 @@ class Suggester:
     def _draw(self) -> Trial | None:
         model = self.model
         if model is None:
-            with searchers.one_grid_point(self.algorithm, spaces.has_nested_domain):
+            if isinstance(self.algorithm, BasicVariantGenerator):
+                space = searchers.spec_of(self.algorithm).get("config", {})
+                if space is not self._grid.config:  # at the start, and when a resume has replaced it
+                    self._grid = spaces.Grid(space)
+            with searchers.one_grid_point(self.algorithm, self._grid.size, self._grid.point):
                 return self.algorithm.next_trial()
         draws = Draws(model.propose() if searchers.has_samples_left(self.algorithm) else None)
         with searchers.drawing_from(self.algorithm, draws):

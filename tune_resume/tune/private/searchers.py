@@ -1,7 +1,5 @@
 """The insides of Ray's search algorithms: their limits, their spaces, and where their draws come from."""
 
-import copy
-import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchGenerator
-from ray.tune.search.variant_generator import assign_value, parse_spec_vars
 
 from tune_resume.tune.private import names
 
@@ -100,11 +97,14 @@ def drawing_from(search_algorithm: BasicVariantGenerator, generator: np.random.R
 
 
 @contextmanager
-def one_grid_point(search_algorithm: Any, is_nested: Callable[[Any], bool]) -> Iterator[None]:
+def one_grid_point(
+    search_algorithm: Any, size: int, point: Callable[[int], dict[str, Any]]
+) -> Iterator[None]:
     """Show Ray's sampler only the next point of a grid. It would list all of them, and save that list."""
     samples = _samples(search_algorithm)
     if (
-        not samples
+        not size
+        or not samples
         or samples.num_samples_left <= 0
         or samples.num_points_to_evaluate
         or samples.constant_grid_search
@@ -112,21 +112,13 @@ def one_grid_point(search_algorithm: Any, is_nested: Callable[[Any], bool]) -> I
     ):
         yield
         return
-    whole = samples.unresolved_spec
-    _, domains, grids = parse_spec_vars(whole["config"])
-    if not grids or any(is_nested(domain) for _, domain in domains + grids):
-        yield
-        return
-    config, rest, made = copy.deepcopy(whole["config"]), samples.counter, samples.counter
-    for path, grid in grids:  # the first changes fastest
-        rest, index = divmod(rest, len(grid))
-        assign_value(config, path, {"grid_search": [grid[index]]})
-    samples.unresolved_spec = {**whole, "config": config}
+    whole, made = samples.unresolved_spec, samples.counter
+    samples.unresolved_spec = {**whole, "config": point(made)}
     try:
         yield
     finally:
         samples.unresolved_spec = whole
-    if samples.counter > made and samples.counter % math.prod(len(grid) for _, grid in grids):
+    if samples.counter > made and samples.counter % size:
         samples.num_samples_left += 1  # a sample is the whole grid
 
 
