@@ -1,5 +1,6 @@
 """`DistributedLoop` on real gloo processes. One launch carries as many runs as a kill allows."""
 
+import datetime
 import json
 import shutil
 import signal
@@ -13,6 +14,7 @@ from safetensors import safe_open  # noqa: E402
 from tests.distributed import programs  # noqa: E402
 from tests.distributed.launch import launch, values  # noqa: E402
 from tests.distributed.programs import count, in_turn, train  # noqa: E402
+from tests.storage import stores  # noqa: E402
 from tune_resume import (  # noqa: E402
     CannotResume,
     DistributedLoop,
@@ -171,6 +173,22 @@ def test_all_ranks_fall_back_if_one_ranks_file_is_damaged(finished, tmp_path, ca
         assert "rank-1/arrays-0.safetensors has hash" in warning
 
 
+@pytest.mark.extra
+def test_a_kill_and_a_damaged_file_on_an_object_store(finished, tmp_path):
+    with stores.running("s3", tmp_path) as port:
+        options = f"scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{port}"
+        address = f"s3://dummy:dummy@{stores.BUCKET}/run?{options}"
+        folder = StoragePath.at(address)
+        assert_killed(launch(2, train, address, "fsdp", fault=("kill_in_a_file", 1, 4)), 1)
+        file = folder / "checkpoint_000003/tune_resume/rank-1/arrays-0.safetensors"
+        file.write(file.read()[:-1] + b"?")
+
+        assert_same_end(values(launch(2, train, address, "fsdp")), finished[1]["fsdp"], 3)
+        assert "damaged_checkpoint_000003.txt" in folder.names()
+        load(address, model=(net := programs.network()))
+    assert [weight.tolist() for weight in net.parameters()] == finished[1]["fsdp"][0]["learned"]["weights"]
+
+
 def test_what_goes_wrong_on_one_rank_is_raised_on_all(finished, tmp_path):
     one, two = torch.zeros(1), torch.zeros(2)
     results, _ = launch_in_turn(
@@ -278,6 +296,16 @@ def test_load_fills_a_plain_model_in_one_process(finished, how, name):
     assert read_manifest(StoragePath.at(checkpoint)).pickled == []
     assert stored_bytes(checkpoint, name) == 33 * 17 * 4
     assert all(file.stat().st_size > 2000 for file in checkpoint.rglob("arrays-0.safetensors"))
+
+
+def test_load_unpickles_only_when_allowed(tmp_path):
+    saved, days = [datetime.date(2030, 1, 2)], []
+    values(launch(2, count, tmp_path, days=[saved, saved]))
+    with pytest.raises(StateMismatch, match=r"days\[0\] is pickled"):
+        load(tmp_path, days=days)
+    assert days == []
+    load(tmp_path, days=days, allow_pickle=True)
+    assert days == saved
 
 
 def test_inspect_and_gc(finished, tmp_path, capsys, monkeypatch):
