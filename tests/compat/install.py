@@ -1,4 +1,4 @@
-"""Installs the committed project as a stranger would, and runs a search and an audit: install.py TORCH"""
+"""Installs the committed project as a stranger would, and runs the README's example: install.py TORCH"""
 
 import os
 import re
@@ -8,33 +8,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+from examples.local_ray import loopback_only
+
 ROOT = Path(__file__).parents[2]
-SEARCH = """
-import importlib.util, os
-from ray import tune
-from ray.tune.search.bohb import TuneBOHB
-from tune_resume import ResumableTrainable, SafeBOHB
-
-class Count(ResumableTrainable):
-    def setup(self, config):
-        self.total = 0.0
-        if importlib.util.find_spec("torch"):
-            import torch
-            self.total = torch.zeros(())
-
-    def step(self):
-        self.total += self.config["x"]
-        return {"total": float(self.total)}
-
-best = tune.run(Count, name="exp", storage_path=os.getcwd(), config={"x": tune.uniform(0, 1)}, num_samples=9,
-                metric="total", mode="max", scheduler=SafeBOHB(max_t=9), search_alg=TuneBOHB(),
-                reuse_actors=True, verbose=0).best_trial
-assert abs(best.last_result["total"] - 9 * best.config["x"]) < 1e-4
-"""
+README_EXAMPLE = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+SEARCH = README_EXAMPLE + 'assert analysis.best_result["training_iteration"] == 9'
 
 
 def check(title, installs, **environment):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, loopback_only():  # which also gives a scratch home
 
         def run(program, *arguments):
             command = [f"{folder}/env/bin/{program}", *map(str, arguments)]
@@ -43,9 +25,10 @@ def check(title, installs, **environment):
         subprocess.run([sys.executable, "-m", "venv", f"{folder}/env"], check=True)
         for arguments in installs:
             run("pip", "install", "-q", *arguments)
-        run("python", "-c", SEARCH)
+        Path(folder, "example.py").write_text(SEARCH)
+        run("python", "example.py")
         run("tune-resume", "--version")
-        run("tune-resume", "audit", "exp")
+        run("tune-resume", "audit", Path.home() / "ray_results/exp")
         assert list(Path(folder).glob("env/lib/*/site-packages/tune_resume/py.typed"))
     print(f"OK: {title}", flush=True)
 
