@@ -146,5 +146,5 @@ def test_a_save_that_is_not_committed_is_no_checkpoint(trial):
 def test_only_older_automatic_saves_are_pruned(trial):
     for iteration, reason in enumerate([AUTOMATIC, ASKED, AUTOMATIC, AUTOMATIC, AUTOMATIC]):
         save(trial, iteration, reason=reason)
-        prune_automatic_saves(trial)
+        prune_automatic_saves(checkpoints(trial))
     assert [read_manifest(checkpoint).training_iteration for checkpoint in checkpoints(trial)] == [4, 3, 1]

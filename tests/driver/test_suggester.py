@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from ray import tune
 from ray.tune.impl.placeholder import create_resolvers_map, inject_placeholders
-from ray.tune.search import BasicVariantGenerator
+from ray.tune.search import BasicVariantGenerator, SearchGenerator
 
 from tune_resume import CannotResume
 from tune_resume.search.bohb_model import MAX_RESULTS, RANDOM_FRACTION, BohbModel
@@ -250,3 +250,14 @@ def test_a_changed_grid_is_refused_with_the_difference(tmp_path):
     search.suggest(1)
     with pytest.raises(CannotResume, match=r"x was .*\[1, 2\].* and is now .*\[1, 2, 3\]"):
         search.resumed_with({"x": tune.grid_search([1, 2, 3])}).follow_arguments()
+
+
+def test_a_space_that_was_given_to_the_searcher_is_described_by_its_ranges():
+    pytest.importorskip("optuna")
+    from ray.tune.search.optuna import OptunaSearch
+
+    def described(highest):
+        searcher = OptunaSearch({"x": tune.uniform(0, highest)}, metric="loss", mode="min")
+        return Suggester(SearchGenerator(searcher), seed=None, wants_model=True).own_space
+
+    assert described(1) == described(1) != described(2)

@@ -224,12 +224,8 @@ def _warning_if_not_deleted(folder: StoragePath) -> Iterator[None]:
         )
 
 
-def prune_automatic_saves(trial: StoragePath) -> None:
+def prune_automatic_saves(newest_first: list[StoragePath]) -> None:
     """After a save, delete older automatic saves. Ray does not know of them, so it never would."""
-    prune_among(checkpoints(trial))
-
-
-def prune_among(newest_first: list[StoragePath]) -> None:
     for checkpoint in newest_first[AUTOMATIC_SAVES_KEPT:CHECKPOINTS_SEEN_BY_PRUNING]:
         # A damaged one stays, for the audit to report.
         with suppress(CheckpointDamaged), _warning_if_not_deleted(checkpoint):

@@ -26,7 +26,7 @@ class RecentCheckpoints:
         return history.next_checkpoint(self._trial, rays_highest_number)
 
     def prune_after(self, saved: StoragePath) -> None:
-        """As `history.prune_automatic_saves`."""
+        """Delete the automatic saves that this one makes unnecessary."""
         if self._newest_first and saved.path == history.numbered(self._trial, self._next_number()).path:
             found, remember = [saved, *self._newest_first], True
         else:
@@ -34,7 +34,7 @@ class RecentCheckpoints:
             found = history.checkpoints_among(self._trial, names)
             remember = len(names) > MOST_ENTRIES_TO_LIST and bool(found) and found[0].path == saved.path
         self._newest_first = found[: history.CHECKPOINTS_SEEN_BY_PRUNING] if remember else []
-        history.prune_among(found)
+        history.prune_automatic_saves(found)
 
     def _next_number(self) -> int:
         number = history.checkpoint_number(self._newest_first[0].name)
