@@ -121,7 +121,8 @@ def test_resumes_that_would_go_wrong_stop_with_a_message_until_they_are_repaired
     assert "holds no search to resume" in done.resume(exit_code=1).log
     done.run(KILLED, resume="AUTO")
     steps, experiment = done.steps, Path(done.experiment.path)
-    assert "max_t was 9 and is now 27" in done.resume(1, scheduler_arguments={"max_t": 27}).log
+    done.resume(1, scheduler_arguments={"reduction_factor": 2})
+    assert "reduction_factor was 3.0 and is now 2.0" in done.log
     for cut in (*experiment.glob("experiment_state-*"), *experiment.glob("searcher-state-*")):
         cut.write_bytes(cut.read_bytes()[:50])
     assert "would have started a new search" in done.resume(1, scheduler_arguments={}, resume="AUTO").log
