@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -99,7 +100,7 @@ def scheduler_for(plan):
     name = plan.get("scheduler", "SafeBOHB")
     if name == "stock":
         return HyperBandForBOHB(max_t=9)
-    checks = {"verify_resume": plan.get("verify_resume", False)}
+    checks = {"verify_resume": plan.get("verify_resume", False), "step_timeout_s": plan.get("step_timeout_s")}
     if name in inner:
         return tune_resume.SafeScheduler(inner[name](), **checks)
     return getattr(tune_resume, name)(**{"max_t": 9, **checks, **arguments}) if name else None
@@ -137,7 +138,8 @@ def search(plan, stage):
         running["stop"] = MaximumIterationStopper(plan["stop_at"])
     if "store" in plan:
         running["storage_filesystem"], _ = stores.connect(*plan["store"])
-    running["callbacks"] = [HitsDonor(plan["hits_donor"])] if "hits_donor" in plan else None
+    running["callbacks"] = [HitsDonor(plan["hits_donor"])] if "hits_donor" in plan else []
+    running["callbacks"] += [getattr(tune.logger, name)() for name in plan.get("loggers", [])]
     tuning = {
         "metric": plan.get("metric", "loss"),
         "mode": "min",
@@ -190,6 +192,7 @@ def main(stage, address, environment, log):
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     os.environ.update(environment)
+    time.tzset()
     plan = json.loads((stage / "plan.json").read_text())
     if not plan.get("intruder"):
         (stage / "driver").write_text(str(os.getpid()))

@@ -123,7 +123,10 @@ class Study:
 
     def _assert_numbers(self, trial, last):
         rows, right = self.rows(trial), undisturbed(trial["q"])
-        assert {row["training_iteration"] for row in rows} == set(range(1, last + 1))
+        iterations = [row["training_iteration"] for row in rows]
+        if self.plan.get("scheduler", "SafeBOHB") in ("stock", None):  # Ray logs a step each time it runs
+            iterations = sorted(set(iterations))
+        assert iterations == list(range(1, last + 1))
         assert [row["loss"] for row in rows] == [right[row["training_iteration"] - 1] for row in rows]
         assert trial["loss"] == right[last - 1]
         table = (self.experiment / trial["folder"] / "progress.csv").read().decode()

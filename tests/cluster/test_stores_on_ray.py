@@ -55,7 +55,7 @@ def test_a_search_survives_killed_workers_a_damaged_checkpoint_and_a_killed_driv
     study.wait(driver, -9).resume()
 
     study.assert_ends_right(redone=[(0, 2), (0, 4), (0, 5), (0, 7)]).assert_searcher_heard_all_once()
-    assert any("has hash" in row["resume_note"] for row in study.rows(study.trials[0]))
+    assert any("has hash" in event["message"] for event in study.events("recovered"))
     winner = study.experiment / study.trials[0]["folder"]
     assert sum(name.startswith("damaged_") for name in winner.names()) == 1
     assert not [entry for entry in winner.entries() if entry.base_name.startswith(".") and not entry.is_file]

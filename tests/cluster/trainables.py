@@ -136,6 +136,12 @@ class Toy(ResumableTrainable):
         return stage.result(advance(self.weights, self.generator, stage.q), self.iteration + 1)
 
 
+class ToyWithArrayLoss(Toy):
+    def step(self):
+        result = super().step()
+        return {**result, "loss": np.array([result["loss"]])}
+
+
 class ToyWithFiles(Toy):
     """Gives faults a place inside a save and inside a restore."""
 

@@ -2,6 +2,8 @@ import pytest
 
 from tests.frameworks.harness import new_config, steps_taken, verdict_of
 from tests.frameworks.processes import call
+from tune_resume.search.journal import read_journal
+from tune_resume.storage.path import StoragePath
 
 PROGRAM = "tests.frameworks.programs.with_rllib"
 
@@ -26,9 +28,11 @@ def test_a_search_survives_two_kills_and_a_damaged_checkpoint_on_ray(tmp_path, c
     rows = call(f"{PROGRAM}:search", cluster.address, config, env_runners)
 
     assert steps_taken(config) == {(0, 1): 1, (0, 2): 1, (0, 3): 3, (0, 4): 2, (0, 5): 1}
-    assert [row["training_iteration"] for row in rows] == [1, 2, 3, 3, 4, 5]
-    assert [row["num_env_steps_sampled_lifetime"] for row in rows] == [128, 256, 384, 384, 512, 640]
-    assert "module_state.pkl" in rows[3]["resume_note"] and "(iteration 2)" in rows[3]["resume_note"]
+    assert [row["training_iteration"] for row in rows] == [1, 2, 3, 4, 5]
+    assert [row["num_env_steps_sampled_lifetime"] for row in rows] == [128, 256, 384, 512, 640]
+    records = read_journal(StoragePath.at(tmp_path / "killed" / "search")).records
+    notes = [record["message"] for record in records if record["kind"] == "recovered"]
+    assert any("module_state.pkl" in note and "(iteration 2)" in note for note in notes)
     assert "default" not in {row["trial_id"] for row in rows}
     # RLlib does not save its envs, so the episode starts again. The check must say so.
     verdict = verdict_of(tmp_path / "killed" / "search")

@@ -92,5 +92,5 @@ def search(address, config, env_runners):
     assert not results.errors
     best = results.get_best_result()
     rows = map(json.loads, Path(best.path, "result.json").read_text().splitlines())
-    keys = ("training_iteration", "num_env_steps_sampled_lifetime", "resume_note", "trial_id")
+    keys = ("training_iteration", "num_env_steps_sampled_lifetime", "trial_id")
     return [{key: row[key] for key in keys} for row in rows]

@@ -11,12 +11,15 @@ from ray.tune.schedulers import TrialScheduler
 
 from tune_resume.search.context import DriverOptions
 from tune_resume.search.restarts import ON_RESTART_MODES
+from tune_resume.tune.driver.callbacks import FilteredCallbacks, with_json_logger
 from tune_resume.tune.driver.check_runner import LIMIT_VARIABLE
 from tune_resume.tune.driver.environment import seconds_from_environment
 from tune_resume.tune.driver.session import DriverSession
 from tune_resume.tune.driver.sigterm import GRACE_VARIABLE, SigtermHandler
 from tune_resume.tune.driver.suggester import Suggester
+from tune_resume.tune.private import time_budget
 from tune_resume.tune.private.controller import Controller, unwrap
+from tune_resume.tune.private.globs import escape_folder_names
 from tune_resume.tune.private.run_arguments import is_loading_snapshot, search_algorithm_of_run
 from tune_resume.tune.private.searchers import concurrency_cap
 
@@ -82,7 +85,7 @@ class BaseScheduler(TrialScheduler):
         return False
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
-        self._prepare_suggester(search_algorithm_of_run())
+        self._prepare_run()
         for own, given in ((self._metric, metric), (self._mode, mode)):
             if own and given and own != given:
                 return False
@@ -91,6 +94,11 @@ class BaseScheduler(TrialScheduler):
         if self._mode and not self._metric:
             self._metric = DEFAULT_METRIC
         return True
+
+    def _prepare_run(self) -> None:
+        """Ray calls `set_search_properties` before it makes a trial or loads a snapshot."""
+        escape_folder_names()
+        self._prepare_suggester(search_algorithm_of_run())
 
     def _prepare_suggester(self, algorithm: Any) -> None:
         if algorithm is not None:
@@ -113,6 +121,7 @@ class BaseScheduler(TrialScheduler):
                 check_limit_s=seconds_from_environment(LIMIT_VARIABLE, DriverOptions.check_limit_s),
                 max_concurrent=concurrency_cap(controller.tune_controller.search_alg),
                 step_timeout_s=self._step_timeout_s,
+                time_budget_s=time_budget.take_over(controller.tune_controller),
                 grace_s=seconds_from_environment(GRACE_VARIABLE, DriverOptions.grace_s),
             )
             algorithm = controller.tune_controller.search_alg
@@ -123,7 +132,9 @@ class BaseScheduler(TrialScheduler):
             return self._open_session(controller, options, self._suggester)
 
         self._run = _SessionCallback(controller, open_session)
-        controller.add_callback(self._run)
+        # Last, so that the loggers have written a result by the time that it is called.
+        callbacks = [*with_json_logger(controller.callbacks), self._run]
+        controller.replace_callbacks(FilteredCallbacks(callbacks, self._run.should_log))
         # While Ray loads its snapshot it swallows exceptions, so a resume opens when Ray calls `setup`.
         if not is_loading_snapshot():
             self._run.setup()
@@ -164,6 +175,9 @@ class _SessionCallback(tune.Callback):
 
     def on_trial_start(self, trial: Trial, **_: Any) -> None:
         self._opened.on_trial_started(trial)
+
+    def should_log(self, trial: Trial, result: dict[str, Any]) -> bool:
+        return self._opened.should_log(trial, result)
 
     def on_trial_result(self, trial: Trial, result: dict[str, Any], **_: Any) -> None:
         self._opened.on_result_logged(trial, result)

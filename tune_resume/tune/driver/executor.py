@@ -3,6 +3,7 @@
 from typing import Any
 
 from ray.tune.experiment import Trial
+from ray.tune.logger import TBXLoggerCallback
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.utils import flatten_dict
 
@@ -18,6 +19,7 @@ from tune_resume.tune.driver.file_syncer import DriverFileSyncer
 from tune_resume.tune.driver.inner_scheduler import InnerScheduler
 from tune_resume.tune.driver.searcher import Searcher
 from tune_resume.tune.driver.suggester import restore_sampled_values
+from tune_resume.tune.driver.tensorboard import complete_curves
 from tune_resume.tune.driver.trials import apply_logged_results, describe, last_result
 from tune_resume.tune.private import searchers, time_budget
 from tune_resume.tune.private.controller import Controller
@@ -183,8 +185,11 @@ class Executor:
         rows = apply_logged_results(trial, self._syncer.fetch_logs(trial.relative_logdir))
         stored_names = checkpoint_records.stored_names(trial)
         self._logs[trial.trial_id] = rows, stored_names
+        flat_rows = [flatten_dict(row) for row in rows]
+        if rows and any(isinstance(callback, TBXLoggerCallback) for callback in self._controller.callbacks):
+            complete_curves(trial, checkpoint_records.folder_of(trial), flat_rows)
         return TrialLog(
-            rows=[flatten_dict(row) for row in rows],
+            rows=flat_rows,
             config=trial.config,
             last_result=flatten_dict(last_result(trial)),
             known_checkpoints=checkpoint_records.known_iterations(trial),

@@ -19,7 +19,7 @@ from tune_resume.tune.driver.cluster import count_workers
 from tune_resume.tune.driver.session import DriverSession, open_session
 from tune_resume.tune.driver.suggester import Suggester
 from tune_resume.tune.private.controller import Controller
-from tune_resume.tune.private.run_arguments import current_arguments, search_algorithm_of_run
+from tune_resume.tune.private.run_arguments import current_arguments
 from tune_resume.tune.private.schedulers import arguments_of
 
 
@@ -257,7 +257,7 @@ class SafeScheduler(BaseScheduler):
         return self._inner.metric
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
-        self._prepare_suggester(search_algorithm_of_run())
+        self._prepare_run()
         setter = self._inner.set_search_properties
         try:
             inspect.signature(setter).bind(metric, mode, **spec)

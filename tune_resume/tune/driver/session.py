@@ -18,6 +18,7 @@ from tune_resume.search.messages import log_summary
 from tune_resume.search.policy import Policy
 from tune_resume.search.trials import Status
 from tune_resume.search.watchdog import FIRST_OVERDUE_S
+from tune_resume.trial.results import make_numbers_plain
 from tune_resume.tune.driver import checkpoint_records
 from tune_resume.tune.driver.check_runner import CheckRunner
 from tune_resume.tune.driver.cluster import WantedWorkers
@@ -238,14 +239,18 @@ class DriverSession:
 
     def on_result(self, trial: Trial, result: dict[str, Any]) -> str:
         self._decided = trial
+        make_numbers_plain(result)  # a flat copy, which the callbacks do not get
         checkpoint = trial.checkpoint.path.rstrip("/") if trial.checkpoint else None
         return str(self._send(tune_events.ResultReceived(trial.trial_id, result, checkpoint)))
 
-    def on_result_logged(self, trial: Trial, result: dict[str, Any]) -> None:
-        self._startup_hint.on_result(result.get("time_this_iter_s") or 0.0)
-        if self._decided is not trial:
+    def should_log(self, trial: Trial, result: dict[str, Any]) -> bool:
+        if self._decided is not trial:  # Ray asks no scheduler about a result that meets `stop=`
             self._send(tune_events.FinalResultReceived(trial.trial_id, flatten_dict(result)))
         self._decided = None
+        return self.coordinator.history.should_log
+
+    def on_result_logged(self, trial: Trial, result: dict[str, Any]) -> None:
+        self._startup_hint.on_result(result.get("time_this_iter_s") or 0.0)
         final = flatten_dict(result) if trial.is_finished() else None
         self._send(tune_events.ResultLogged(trial.trial_id, final))
 

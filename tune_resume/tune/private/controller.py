@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import ray
 from ray import tune
+from ray.tune.callback import CallbackList
 from ray.tune.experiment import Trial
 
 from tune_resume.log import logger
@@ -65,10 +66,12 @@ class Controller:
     def failed_fast(self) -> bool:
         return self.fails_fast and self.tune_controller._has_errored
 
-    def add_callback(self, callback: tune.Callback) -> None:
-        """Last, so that the loggers have written a result by the time that it is called."""
-        callbacks = self.tune_controller._callbacks
-        callbacks._callbacks = [*callbacks._callbacks, callback]
+    @property
+    def callbacks(self) -> list[tune.Callback]:
+        return list(self.tune_controller._callbacks._callbacks)
+
+    def replace_callbacks(self, callbacks: CallbackList) -> None:
+        self.tune_controller._callbacks = callbacks
 
     def replace_search_algorithm(self, search_algorithm: Any) -> None:
         self.tune_controller._search_alg = search_algorithm
