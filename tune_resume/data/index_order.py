@@ -102,7 +102,7 @@ class SamplerOrder:
                 return
 
     def _copy(self, sampler: Any) -> Any:
-        shared = {}  # `deepcopy` takes these for copies that it has made already
+        shared = _copies_of_generators(sampler)  # `deepcopy` takes these for copies that it has made already
         dataset = self._loader.dataset
         while dataset is not None and id(dataset) not in shared:
             shared[id(dataset)] = dataset
@@ -114,6 +114,18 @@ class SamplerOrder:
                 f"batches() needs a copy of the loader's {type(sampler).__qualname__} at each epoch, but "
                 f"copy.deepcopy failed ({error}). Make iterators and open files inside its __iter__."
             ) from error
+
+
+def _copies_of_generators(sampler: Any) -> dict[int, Any]:
+    """By the original's id. torch 2.3 cannot copy a generator itself."""
+    import torch
+
+    copies = {}
+    for holder in (sampler, getattr(sampler, "sampler", None)):
+        for value in getattr(holder, "__dict__", {}).values():
+            if type(value) is torch.Generator:
+                copies[id(value)] = torch.Generator(value.device).set_state(value.get_state())
+    return copies
 
 
 def _iterate(sampler: Any) -> Iterator[Any]:
