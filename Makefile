@@ -7,7 +7,7 @@ TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
 AZURITE = .tools/azurite/node_modules/.bin/azurite-blob
 
-.PHONY: test test-fast test-extra test-frameworks demo lint soak soak-frameworks bench compat compat-short install-check docs-check
+.PHONY: test test-fast test-extra test-frameworks demo lint soak soak-frameworks bench compat compat-ray compat-short install-check docs-check
 
 # One process takes all the tests that start Ray, so only one cluster runs at a time.
 test: .venv/dev
@@ -44,15 +44,22 @@ soak-frameworks: .venv-frameworks/ready
 bench: .venv/bench
 	$(LOCAL) $(BIN)/python -m benchmarks.run_all
 
+# Beyond compat-ray: the oldest pyarrow, the oldest torch and NumPy, and the oldest Ray with nothing else pinned.
+compat: compat-ray .venv-oldest-torch/ready .venv-unpinned/ready
+	.venv-oldest/bin/pytest -q -m 'not soak' tests/storage tests/checkpoint -k 'not gcs and not azure and not s3fs'
+	.venv-oldest-torch/bin/pytest -q -m 'not soak and not extra and not slow' -k 'not on_ray' \
+		tests/state tests/devices tests/trial/test_loop_slips.py tests/trial/test_reused_worker.py
+	.venv-unpinned/bin/pytest -q tests/driver/test_suggester.py tests/cluster/test_seed_and_growth_on_ray.py
+
 # The fault tests on the oldest and the newest Ray, then checkpoints written under each opened under the other.
 FAULT_TESTS = -m 'not soak' tests/cluster tests/driver tests/trial tests/compat tests/frozen
-compat: .venv-oldest/ready .venv-newest/ready
+compat-ray: .venv-oldest/ready .venv-newest/ready
 	.venv-oldest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
 	.venv-newest/bin/pytest -q $(FAULT_TESTS) $(ONLY)
 	.venv-oldest/bin/python examples/local_ray.py .venv-oldest/bin/python -m tests.compat.exchange .venv-newest/bin/python
 
 compat-short:
-	$(MAKE) compat ONLY="-k 'not on_ray or being_reused or killed_early or with_loop or pbt'"
+	$(MAKE) compat-ray ONLY="-k 'not on_ray or being_reused or killed_early or with_loop or pbt'"
 
 install-check: .venv/dev
 	$(LOCAL) $(BIN)/python -m tests.compat.install $(TORCH)
@@ -75,11 +82,26 @@ install-check: .venv/dev
 	$(@D)/bin/pip install -q $(TORCH) -e '.[frameworks]'
 	touch $@
 
+# The lowest versions that pyproject.toml admits, and the ConfigSpace that this Ray's own TuneBOHB needs.
+OLDEST_RAY = 'ray[tune]==2.44.0'
+OLDEST = $(OLDEST_RAY) jiter==0.5.0 numpy==1.25.0 pyarrow==10.0.1 'ConfigSpace<1'
 OLDEST_PYTHON ?= $(PYTHON)
 NEWEST_PYTHON ?= $(PYTHON)
 .venv-oldest/ready: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q 'ray[tune]==2.44.0' 'ConfigSpace<1' 'numpy<2' 'pyarrow<26' pytest pytest-timeout 'moto[server]' -e .
+	$(@D)/bin/pip install -q $(OLDEST) pytest pytest-timeout 'moto[server]' -e .
+	touch $@
+
+# From conda-forge, since PyPI's build of this torch brings gigabytes of CUDA.
+.venv-oldest-torch/ready: pyproject.toml
+	rm -rf $(@D)
+	micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge python=3.10 pip 'pytorch=2.3.0=cpu_generic*'
+	$(@D)/bin/pip install -q $(OLDEST) pytest pytest-timeout safetensors -e .
+	touch $@
+
+.venv-unpinned/ready: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q $(OLDEST_RAY) pytest pytest-timeout -e .
 	touch $@
 
 .venv-newest/ready: pyproject.toml

@@ -118,9 +118,10 @@ class StorageUnavailable(TuneResumeError):
 
 
 class UnsupportedVersion(TuneResumeError):
-    """A newer release wrote the files, or the installed Ray lacks something that this release needs.
+    """A newer release wrote the files, or the installed Ray or torch lacks something that this one needs.
 
-    Raised when such a file is read, and before any trial starts on such a Ray.
+    Raised when such a file is read, before any trial starts on such a Ray, and before the first step on a
+    torch older than 2.3.
 
     Args:
         message: The version that was found, and those that work.

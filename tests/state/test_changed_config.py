@@ -67,7 +67,6 @@ def test_where_both_changed_the_user_is_told_by_name(trial):
     assert heir["epsilon"] == 0.9 and "makes epsilon 0.5 instead of 1.0" in note
 
 
-@pytest.mark.slow
 def test_a_new_setting_inside_an_object_that_training_replaced_is_named(trial):
     def setup(config):
         return {"state": SimpleNamespace(step=0, rate=config["lr"], rates=np.full(2, config["lr"]))}
@@ -79,6 +78,7 @@ def test_a_new_setting_inside_an_object_that_training_replaced_is_named(trial):
     assert (heir["state"].step, heir["state"].rate) == (1, 0.5)
 
 
+@pytest.mark.slow
 def test_keras_takes_the_new_rate(trial):
     import keras
 

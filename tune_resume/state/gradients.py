@@ -9,6 +9,8 @@ import weakref
 from functools import cache
 from typing import Any
 
+from tune_resume.state.torch_version import refuse_old_torch
+
 # By id of the gradient: a weak reference that removes the entry, and the gradient's version counter when a
 # step used it. The version is None if the gradient outlived an earlier step: the code may never clear it,
 # so it is always saved.
@@ -17,7 +19,8 @@ _used: dict[int, tuple[Any, int | None]] = {}
 
 def install_optimizer_hook() -> None:
     """Does nothing unless torch is imported."""
-    if "torch" in sys.modules:
+    if torch := sys.modules.get("torch"):
+        refuse_old_torch(torch.__version__)
         _install_once()
 
 

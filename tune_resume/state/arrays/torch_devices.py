@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tune_resume.state.torch_version import refuse_old_torch
+
 DeviceChoice = Callable[[str], str]  # from the device that something was saved on, to the one it should get
 
 # torch's pickles call these with the saved device as an argument.
@@ -25,6 +27,7 @@ def wait_for_devices() -> None:
     torch = sys.modules.get("torch")
     if torch is None:
         return
+    refuse_old_torch(torch.__version__)  # every save and every restore begins here
     if torch.cuda.is_initialized():
         for index in _cuda_devices_in_use(torch.cuda):
             torch.cuda.synchronize(index)
