@@ -19,19 +19,20 @@ class FilteredCallbacks(CallbackList):
     def __init__(self, callbacks: list[tune.Callback], should_log: Callable[[Trial, Any], bool]) -> None:
         super().__init__(callbacks)
         self._should_log = should_log
+        self._all = CallbackList(callbacks)
         self._except_loggers = _without(LoggerCallback, callbacks)
         self._except_tensorboard = _without(TBXLoggerCallback, callbacks)
         self._started: set[str] = set()
 
     def on_trial_start(self, trial: Trial, **info: Any) -> None:
         # The TensorBoard logger would open a new file, which replaces one that is from the same second.
-        callbacks = self._except_tensorboard if trial.trial_id in self._started else super()
+        callbacks = self._except_tensorboard if trial.trial_id in self._started else self._all
         self._started.add(trial.trial_id)
         callbacks.on_trial_start(trial=trial, **info)
 
     def on_trial_result(self, trial: Trial, result: dict[str, Any], **info: Any) -> None:
         make_numbers_plain(result)  # in place, since Ray keeps this dict as the trial's last result
-        callbacks = super() if self._should_log(trial, result) else self._except_loggers
+        callbacks = self._all if self._should_log(trial, result) else self._except_loggers
         callbacks.on_trial_result(trial=trial, result=result, **info)
 
 
