@@ -42,7 +42,7 @@ soak-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest -q -m soak tests/frameworks
 
 bench: .venv/bench
-	$(LOCAL) $(BIN)/python -m benchmarks.run_all
+	$(LOCAL) $(BIN)/python -m benchmarks.run_all $(ONLY)
 
 # Beyond compat-ray: the oldest pyarrow, the oldest torch and NumPy, and the oldest Ray with nothing else pinned.
 compat: compat-ray .venv-oldest-torch/ready .venv-unpinned/ready

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks import rows
 from tune_resume.cli import main as cli
 from tune_resume.search.hyperband.state import HyperBandState, Settings
 from tune_resume.search.journal import Journal
@@ -132,35 +133,25 @@ def peak_megabytes(action: Callable[[], None]) -> float:
     return peak / 1e6
 
 
-def main() -> int:
+def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([sys.executable, "-c", ONE_TRIAL, scratch], check=True, capture_output=True)
-        small, large = Path(scratch, "small"), Path(scratch, "large")
-        multiply(Path(scratch, "one"), small, SMALL)
-        multiply(Path(scratch, "one"), large, LARGE)
+        one, small, large = (Path(scratch, name) for name in ("one", "small", "large"))
+        for scheduler in ("SafeBOHB", "SafeScheduler"):
+            what = f"`status` on {WATCHED:,} trials under `{scheduler}`"
+            rows.at_most(what, time_status(one, scheduler), STATUS_LIMIT_S, unit=" s")
+        multiply(one, small, SMALL)
+        multiply(one, large, LARGE)
         audits = (lambda: audit(small, SMALL), lambda: audit(large, LARGE))
         few, many, bare = best_times(*audits, lambda: parse_only(large))
+        what = f"Audit {LARGE:,} trials, against `json.loads` of their lines"
+        rows.at_most(what, many / bare, TIME_LIMIT, f"{many:.2f} s against {bare:.2f} s")
+        scale, sizes = LARGE / SMALL, f"with {LARGE:,} trials against {SMALL}"
+        rows.at_most(f"Time for each trial, {sizes}", many / few / scale, GROWTH_LIMIT)
         little, much = map(peak_megabytes, audits)
-        status_times = {
-            name: time_status(Path(scratch, "one"), name) for name in ("SafeBOHB", "SafeScheduler")
-        }
-    scale = LARGE / SMALL
-    rows = [
-        (f"{LARGE:,} trials: audit {many:.2f} s, json.loads {bare:.2f} s", many / bare, TIME_LIMIT),
-        (
-            f"time a trial, {LARGE:,} ({many:.2f} s) to {SMALL} ({few:.2f} s)",
-            many / few / scale,
-            GROWTH_LIMIT,
-        ),
-        (f"memory a trial ({much:.0f} MB and {little:.0f} MB in all)", much / little / scale, GROWTH_LIMIT),
-    ]
-    for name, seconds in status_times.items():
-        what = f"status, {WATCHED:,} trials, {name}: {seconds:.2f} s, to {STATUS_LIMIT_S:g} s"
-        rows.append((what, seconds / STATUS_LIMIT_S, 1.0))
-    for what, ratio, limit in rows:
-        print(f"{what:58} {ratio:5.2f}x  limit {limit}x  {'ok' if ratio <= limit else 'OVER'}")
-    return int(any(ratio > limit for _, ratio, limit in rows))
+        detail = f"{much:.0f} MB and {little:.0f} MB in all"
+        rows.at_most(f"Memory for each trial, {sizes}", much / little / scale, GROWTH_LIMIT, detail)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

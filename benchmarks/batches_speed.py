@@ -3,7 +3,6 @@
 import itertools
 import random
 import statistics
-import sys
 import tempfile
 import time
 
@@ -11,9 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
+from benchmarks import rows
 from tune_resume import Loop, batches
 
-BATCH_SIZE, ROUNDS = 32, 41
+BATCH_SIZE, ROUNDS = 32, 31
 EARLY, LATE = 10, 100_000
 THROUGHPUT_TARGET, RESUME_LIMIT = 0.95, 1.5
 
@@ -44,9 +44,9 @@ def seconds_to_read(iterator, count, clock):
     return clock() - started
 
 
-def summary(ratios):
-    low, median, high = statistics.quantiles(ratios, n=4)
-    return f"{median:.2f}x (quartiles {low:.2f} to {high:.2f})"
+def quartiles(ratios):
+    low, _, high = statistics.quantiles(ratios, n=4)
+    return f"quartiles {low:.2f} to {high:.2f}"
 
 
 def throughput(name, dataset, **options):
@@ -63,16 +63,19 @@ def throughput(name, dataset, **options):
             times[key].append(seconds_to_read(iterators[key], count, clock))
     ours, again = (np.divide(times["bare"], times[key]).tolist() for key in ("ours", "again"))
     per_batch = statistics.median(times["bare"]) / count
-    print(f"{name}, {per_batch * 1e6:.0f} us a batch: {summary(ours)}; bare against bare {summary(again)}")
-    return statistics.median(ours) >= THROUGHPUT_TARGET
+    noise = f"bare against bare {statistics.median(again):.2f}x"
+    detail = f"{quartiles(ours)}; {noise}; {per_batch * 1e3:.2f} ms a bare batch"
+    rows.at_least(
+        f"Throughput against a bare loader: {name}", statistics.median(ours), THROUGHPUT_TARGET, detail
+    )
 
 
 class Numbers(Dataset):
     def __len__(self):
         return (LATE + 1000) * BATCH_SIZE  # so that both batches are in the first epoch
 
-    def __getitems__(self, rows):
-        return rows
+    def __getitems__(self, indices):
+        return indices
 
 
 def resume_cost(name, make_options):
@@ -97,29 +100,20 @@ def resume_cost(name, make_options):
         rounds = [[seconds_to_resume(f"{root}/{position}") for position in (EARLY, LATE)] for _ in range(5)]
     early, late = np.median(rounds, axis=0)
     ratios = [late_s / early_s for early_s, late_s in rounds]
-    print(f"{name}: {late * 1e3:.0f} ms against {early * 1e3:.0f} ms, {summary(ratios)}")
-    return statistics.median(ratios) <= RESUME_LIMIT
+    what = f"Resume at batch {LATE:,} against batch {EARLY}: {name}"
+    detail = f"{late * 1e3:.0f} ms against {early * 1e3:.0f} ms"
+    rows.at_most(what, statistics.median(ratios), RESUME_LIMIT, detail)
 
 
 def main():
     torch.set_num_threads(1)
-    print(f"Throughput against the bare loader (target {THROUGHPUT_TARGET}x or more)")
-    met = [
-        throughput("Tensors in memory", TensorDataset(torch.randn(16_384, 16), torch.zeros(16_384))),
-        throughput("Random augmentation", Augmented()),
-        throughput(
-            "The same with two persistent workers", Augmented(), num_workers=2, persistent_workers=True
-        ),
-    ]
-    print(f"Resuming at batch {LATE:,} against batch {EARLY} (target {RESUME_LIMIT}x or less)")
-    met += [
-        resume_cost("Shuffled", lambda: {"shuffle": True}),
-        resume_cost("In order", dict),
-        resume_cost("DistributedSampler", lambda: {"sampler": DistributedSampler(Numbers(), 1, 0)}),
-    ]
-    print("ok" if all(met) else "MISSED")
-    return int(not all(met))
+    throughput("tensors in memory", TensorDataset(torch.randn(16_384, 16), torch.zeros(16_384)))
+    throughput("random augmentation", Augmented())
+    throughput("the same with two persistent workers", Augmented(), num_workers=2, persistent_workers=True)
+    resume_cost("shuffled", lambda: {"shuffle": True})
+    resume_cost("in order", dict)
+    resume_cost("`DistributedSampler`", lambda: {"sampler": DistributedSampler(Numbers(), 1, 0)})
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

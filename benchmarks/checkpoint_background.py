@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import rows
 from tune_resume import Loop, load
 
 GPU = torch.cuda.is_available()
-ROUNDS, LIMIT = 7, 1.2 if GPU else 2.0
+ROUNDS, GPU_LIMIT, CPU_LIMIT = 7, 1.2, 2.0
 TENSORS = 192 if GPU else 48  # of 16 MiB
 
 
@@ -54,15 +55,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         bare, held, first = measure(folder)
     where = torch.cuda.get_device_name() if GPU else "the CPU"
-    print(
-        f"{TENSORS * 16} MiB on {where}: bare copy {bare:.3f} s, held up {held:.3f} s, at first {first:.3f} s"
-    )
-    verdict = "ok" if held / bare <= LIMIT else "MISSED"
-    print(f"held up / bare copy: {held / bare:.2f} (limit {LIMIT}) {verdict}")
+    what = f"Training held up by a timed save of {TENSORS * 16:,} MiB on {where}, against a bare copy"
+    rows.at_most(what, held / bare, GPU_LIMIT if GPU else CPU_LIMIT, f"{held:.3f} s against {bare:.3f} s")
+    rows.record("The first such save, which also allocates the buffers", f"{first:.2f} s")
     if not GPU:
-        print("3 GiB from a GPU to pinned memory: not measured")
-    return int(held / bare > LIMIT)
+        rows.record("3 GiB on a GPU, against a pinned copy", "Not measured", f"{GPU_LIMIT}x or less")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -12,6 +12,7 @@ import torch
 from ray import tune
 from transformers import AutoModel, AutoTokenizer
 
+from benchmarks import rows
 from tune_resume import ResumableTrainable, load
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -73,12 +74,9 @@ def main():
     ray.shutdown()
     if not all(map(torch.equal, blank.parameters(), body.parameters())):
         sys.exit("The last checkpoint does not hold the frozen model.")
-    print(f"{TRIALS} trials of {STEPS} steps: stock {stock / 2**20:,.0f} MiB, ours {ours / 2**20:,.0f} MiB")
-    print(
-        f"bytes / stock's: {ours / stock:.3f} (limit {LIMIT}) {'ok' if ours / stock <= LIMIT else 'MISSED'}"
-    )
-    return int(ours / stock > LIMIT)
+    what = f"Bytes stored by {TRIALS} trials of {STEPS} steps, against stock Ray's"
+    rows.at_most(what, ours / stock, LIMIT, f"{ours / 2**20:,.0f} MiB against {stock / 2**20:,.0f} MiB")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

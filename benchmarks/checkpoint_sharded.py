@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from benchmarks import rows
 from tune_resume import DistributedLoop, load
 
 RANKS, ROUNDS, LAYERS, WIDTH = 2, 9, 8, 2048
@@ -105,29 +106,23 @@ def measure(folder):
     return statistics.median(ours[2:]), statistics.median(torchs[2:]), max(extra_mib)
 
 
-def run_rank(rank, folder, missed):
+def run_rank(rank, folder):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     ours, torchs, extra_mib = measure(Path(folder))
     dist.destroy_process_group()
     if rank == 0:
-        print(f"{STATE_MIB} MiB on {RANKS} ranks: ours {ours:.3f} s, torch's {torchs:.3f} s")
-        print(f"extra memory on a rank: {extra_mib:.0f} MiB")
-        for name, ratio, limit in (
-            ("ours / torch.distributed.checkpoint.save", ours / torchs, TIME_LIMIT),
-            ("extra memory on a rank / the whole state", extra_mib / STATE_MIB, MEMORY_LIMIT),
-        ):
-            print(f"{name}: {ratio:.2f} (limit {limit}) {'ok' if ratio <= limit else 'MISSED'}")
-            missed.value |= ratio > limit
+        what = f"Save {STATE_MIB} MiB on {RANKS} ranks, against `torch.distributed.checkpoint.save`"
+        rows.at_most(what, ours / torchs, TIME_LIMIT, f"{ours:.2f} s against {torchs:.2f} s")
+        what = "Extra memory on a rank, against the whole state"
+        rows.at_most(what, extra_mib / STATE_MIB, MEMORY_LIMIT, f"{extra_mib:.0f} MiB")
 
 
 def main():
-    missed = torch.multiprocessing.get_context("spawn").Value("i", 0)
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (folder, missed), nprocs=RANKS)
-    return missed.value
+        torch.multiprocessing.spawn(run_rank, (folder,), nprocs=RANKS)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

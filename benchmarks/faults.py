@@ -5,16 +5,19 @@ Stock Ray gets a hand-written save, `reset_config`, `TuneBOHB`, a checkpoint at 
 
 import math
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
+from benchmarks import rows
 from tests.cluster.study import NINE_END_AT, Study
 from tests.cluster.trainables import undisturbed
 
-HANG_S = 60
+PATIENCE_S = (60, 30)  # for a search, and for a resume that has only a few instant steps left
+EXIT_LIMIT_S = 20
 DIES = {"q": 0, "iteration": 6, "die": True}
 KILLS_DRIVER = {"q": 2, "iteration": 3, "sleep_first": 12}  # long enough for Ray's next snapshot
 NAN_END_AT = {**NINE_END_AT, 0: 1, 1: 9, 3: 3}
@@ -30,15 +33,15 @@ FAULTS = {
     "The driver gets SIGKILL, then resumes": {"faults": [{**KILLS_DRIVER, "driver": "SIGKILL"}]},
     "The driver gets SIGTERM, then resumes": {"faults": [{**KILLS_DRIVER, "driver": "SIGTERM", "sleep": 1}]},
 }
-CONTENDERS = {"Stock Ray": {"scheduler": "stock", "trainable": "Plain"}, "tune_resume": {}}
+STOCK = {"scheduler": "stock", "trainable": "Plain"}
 
 
 def outcome(study):
     runs = 1 + any("driver" in fault for fault in study.plan["faults"])
     for run in range(runs):
-        (driver := study.start(resume=bool(run))).join(HANG_S)
+        (driver := study.start(resume=bool(run))).join(PATIENCE_S[run])
         if driver.is_alive():
-            return f"Hangs (given {HANG_S} s)"
+            return f"Hangs (given {PATIENCE_S[run]} s)"
     study.assert_faults_fired()
     if driver.exitcode:
         return "The search crashes"
@@ -61,23 +64,28 @@ def seconds_to_exit(cluster):
         return time.time() - Path(stage, "fired-0").stat().st_mtime
 
 
+def run_study(cluster, plan):
+    with tempfile.TemporaryDirectory() as stage:
+        study = Study(Path(stage), cluster.address, **{"searcher": "bohb", "every": 1, **plan})
+        try:
+            return outcome(study)
+        finally:
+            study.close()
+
+
 def main():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
-    print(f"| Fault | {' | '.join(CONTENDERS)} |\n| --- | --- | --- |")
+    wrong = []
     for fault, plan in FAULTS.items():
-        cells = []
-        for contender in CONTENDERS.values():
-            with tempfile.TemporaryDirectory() as stage:
-                study = Study(
-                    Path(stage), cluster.address, **{"searcher": "bohb", "every": 1, **contender, **plan}
-                )
-                try:
-                    cells.append(outcome(study))
-                finally:
-                    study.close()
-        print(f"| {fault} | {' | '.join(cells)} |", flush=True)
-    print(f"\nSIGTERM during a long step: the driver exits in {seconds_to_exit(cluster):.1f} s (limit 20)")
+        ours, stock = run_study(cluster, plan), run_study(cluster, {**STOCK, **plan})
+        rows.record(fault, f"tune_resume: {ours}<br>Stock Ray: {stock}", "Right", ours.startswith("Right"))
+        if not ours.startswith("Right"):
+            wrong.append(fault)
+    what = "The driver's exit after SIGTERM, in a step that outlasts the grace"
+    rows.at_most(what, seconds_to_exit(cluster), EXIT_LIMIT_S, unit=" s")
     cluster.shutdown()
+    if wrong:
+        sys.exit(f"The search did not end right after: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -42,6 +42,12 @@ def at_least(what: str, value: float, limit: float, detail: str = "", unit: str 
     record(what, _shown(value, unit, detail), f"{limit:g}{unit} or more", value >= limit)
 
 
+def plot_path() -> Path | None:
+    """Where to save the benchmark's plot, if run_all is there to take it."""
+    path = os.environ.get(ROWS_FILE)
+    return Path(path).with_suffix(".png") if path else None
+
+
 def read(path: Path) -> list[Row]:
     lines = path.read_text().splitlines() if path.exists() else []
     return [Row(**json.loads(line)) for line in lines]
