@@ -13,7 +13,7 @@ from tune_resume.search.hyperband.state import HyperBandState
 from tune_resume.search.hyperband.virtual_schedule import Job, VirtualSchedule
 from tune_resume.search.trials import Result
 
-# More mean less waiting and an older model. benchmarks/search_quality.py measures both.
+# More mean less waiting and an older model. benchmarks/search_quality measures both.
 VIRTUAL_WORKERS_PER_WORKER = 2
 
 
