@@ -26,7 +26,8 @@ def journal_of(study):
     "tuner", [pytest.param(False, marks=pytest.mark.extra), True], ids=["tune.run", "Tuner"]
 )
 def test_killed_early_then_mid_rung_then_with_only_the_winner_left(study, tuner):
-    faults = [kill_at(1, 1), kill_at(2, 3), kill_at(0, 7)]
+    # Trial 2 reuses a worker. Trial 1 starts its own, which can take so long that all the others run first.
+    faults = [kill_at(2, 1), kill_at(2, 3), kill_at(0, 7)]
     done = study(faults=faults, every=1, searcher="listed", tuner=tuner, num_to_keep=1 if tuner else None)
     assert len(done.run(KILLED).events("admitted")) < 9
     done.resume(KILLED).resume(KILLED).resume()
