@@ -7,7 +7,7 @@ TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
 AZURITE = .tools/azurite/node_modules/.bin/azurite-blob
 
-.PHONY: test test-fast test-extra test-frameworks demo lint soak soak-frameworks bench compat compat-ray compat-short install-check docs-check
+.PHONY: test test-fast test-extra test-frameworks test-windows demo lint soak soak-frameworks bench compat compat-ray compat-short install-check docs-check
 
 # One process takes all the tests that start Ray, so only one cluster runs at a time.
 test: .venv/dev
@@ -22,6 +22,14 @@ test-frameworks: .venv-frameworks/ready
 
 test-extra: .venv/dev $(AZURITE)
 	$(BIN)/pytest -q -m extra
+
+# The tests that need neither Ray nor torch, on a Windows Python under Wine.
+WINDOWS_TESTS = tests/storage tests/checkpoint tests/experiment tests/driver/test_file_syncer.py \
+	tests/trial/test_loop.py tests/trial/test_loop_slips.py tests/trial/test_large_folder.py \
+	tests/search/test_journal.py tests/search/test_stored_journal.py tests/audit \
+	--ignore-glob='*_on_ray.py' --ignore=tests/audit/test_page.py --ignore=tests/audit/test_object_store.py
+test-windows: .tools/windows/ready
+	tests/windows/python.sh .tools/windows -m pytest -q $(WINDOWS_TESTS) $(ONLY)
 
 demo: .venv/demo
 	$(LOCAL) $(BIN)/python examples/demo.py
@@ -112,6 +120,10 @@ NEWEST_PYTHON ?= $(PYTHON)
 # Later releases need Node.js 22. The tests start it with its telemetry off.
 $(AZURITE):
 	npm install --silent --no-audit --no-fund --ignore-scripts --prefix .tools/azurite azurite@3.35.0
+
+.tools/windows/ready: tests/windows/set_up.sh
+	tests/windows/set_up.sh $(PYTHON) $(@D)
+	touch $@
 
 $(SEAWEED):
 	micromamba create -y -q -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs

@@ -1,4 +1,5 @@
 import shutil
+from contextlib import suppress
 
 import pytest
 
@@ -21,3 +22,13 @@ def finished(_studies, tmp_path):
 @pytest.fixture
 def interrupted(_studies, tmp_path):
     return shutil.copytree(_studies / "interrupted", tmp_path / "interrupted")
+
+
+@pytest.fixture
+def symbolic_links(tmp_path_factory):
+    """Windows makes them only with a privilege, and Wine reports success but makes none."""
+    link = tmp_path_factory.mktemp("links") / "link"
+    with suppress(OSError):
+        link.symlink_to(".")
+    if not link.is_symlink():
+        pytest.skip("needs symbolic links")

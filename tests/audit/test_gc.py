@@ -131,6 +131,7 @@ def test_one_trial_of_an_experiment_is_not_judged_alone(finished):
     assert "give the folder above" in outcome.out and left(finished)[WINNER] == [0, 1, 2]
 
 
+@pytest.mark.usefixtures("symbolic_links")
 def test_the_pool_stays_while_a_trial_that_may_use_it_cannot_be_read(finished, tmp_path):
     (finished / "tune_resume/pool/0abc").write_text("only the linked trial lists this")
     (finished / f"Train_{SECOND}").rename(tmp_path / "elsewhere")

@@ -58,7 +58,8 @@ def essentials(report):
 )
 @pytest.mark.parametrize("only_csv", [False, True])
 def test_a_copy_through_windows_gives_the_same_audit(tmp_path, name, change, only_csv):
-    folder = sample(name, tmp_path / "résultats [copy] (2) *")
+    star = "" if os.name == "nt" else " *"  # Windows allows none in a name
+    folder = sample(name, tmp_path / f"résultats [copy] (2){star}")
     rewrite(folder, change)
     for log in folder.glob("*/result.json") if only_csv else ():
         log.unlink()
@@ -166,6 +167,7 @@ def test_input_past_a_limit_is_refused_by_name(tmp_path, text, said):
     assert said in messages(audit(tmp_path), "log-damaged")
 
 
+@pytest.mark.usefixtures("symbolic_links")
 def test_links_that_loop_or_leave_are_not_followed(finished, tmp_path):
     outside = plain_trial(tmp_path / "outside", 1, 1)
     trial = finished / f"Train_{WINNER}"
@@ -215,6 +217,7 @@ def test_what_is_no_experiment_exits_2(finished, command, path, said):
     assert (outcome.code, outcome.out, said in outcome.err) == (2, "", True)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows refuses such a name")
 def test_a_folders_text_cannot_steer_the_terminal(tmp_path):
     trial = plain_trial(tmp_path / "[red]x\x1b]0;title\x07 :smile:", 1, 1)
     (trial / "error.txt").write_text("ValueError: [/bold] \x1b[2J\x9b")
@@ -225,7 +228,8 @@ def test_a_folders_text_cannot_steer_the_terminal(tmp_path):
 
 def test_the_commands_write_nothing_and_load_no_pickle_ray_or_torch(finished, tmp_path):
     canary = tmp_path / "unpickled"
-    (finished / "basic-variant-state-2026.json").write_bytes(b"\x80\x02cos\nmkdir\n(V%b\ntR." % bytes(canary))
+    makes_canary = b"\x80\x02cos\nmkdir\n(V%b\ntR." % canary.as_posix().encode()
+    (finished / "basic-variant-state-2026.json").write_bytes(makes_canary)
     plain_trial(finished / "é", 1, 1)
     cut(finished / "tuner.pkl")
     before = contents(finished)
@@ -255,6 +259,7 @@ def test_hashing_shows_progress_only_on_a_terminal(finished, monkeypatch):
     assert "Checking checkpoints" in outcome.err and outcome.out.startswith('{"format": 1')
 
 
+@pytest.mark.usefixtures("symbolic_links")
 def test_a_folder_of_nothing_but_links_says_so(finished, tmp_path):
     (tmp_path / "links").mkdir()
     (tmp_path / "links/run").symlink_to(finished)

@@ -150,6 +150,7 @@ def test_nothing_is_touched_under_a_live_driver(interrupted, command, part):
 
 
 @pytest.mark.parametrize("command", ["repair", "gc"])
+@pytest.mark.usefixtures("symbolic_links")
 def test_nothing_changes_where_a_link_hides_the_lease(interrupted, tmp_path, command):
     flip(interrupted / NEWEST / "weights")
     (interrupted / "tune_resume").rename(tmp_path / "elsewhere")

@@ -1,7 +1,6 @@
 import logging
 
 import pytest
-from ray.train._internal.storage import StorageContext
 
 
 @pytest.fixture
@@ -19,6 +18,8 @@ def warned(caplog):
 @pytest.fixture
 def storage(tmp_path, monkeypatch):
     """Makes what a Tune worker gives a trainable, so that it runs in a trial's folder."""
+    from ray.train._internal.storage import StorageContext  # here, since the tests of `Loop` need no Ray
+
     monkeypatch.setenv("RAY_CHDIR_TO_TRIAL_DIR", "0")
     monkeypatch.setattr(
         "ray.train._internal.storage._get_ray_train_session_dir", lambda: str(tmp_path / "ray")

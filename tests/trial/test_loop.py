@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cluster.trainables import damage
+from tests.audit.folders import cut, flip
 from tests.trial import loop_with_references
 from tune_resume import CannotResume, Loop, SaveFailed, UnsavableState
 
@@ -43,7 +43,7 @@ def test_a_framework_gets_its_newest_intact_folder_back(tmp_path):
     for epoch in "12":
         (own / "model").write_text(epoch * 100_000)
         loop.report({}, folder=own)
-    damage(tmp_path / "run/checkpoint_000001", "flip")
+    flip(tmp_path / "run/checkpoint_000001/model")
     folder = (loop := Loop(tmp_path / "run")).restore()
     assert [(path.name, path.read_text()[0]) for path in folder.iterdir()] == [("model", "1")]
     assert loop.iteration == 1
@@ -60,7 +60,7 @@ def test_initialize_from_applies_only_when_there_is_nothing_to_resume(tmp_path):
 
     start = tmp_path / "old/checkpoint_000001"
     assert [run("old", 2), run("new", 1, start), run("new", 1, tmp_path / "gone")] == [2, 3, 3]
-    damage(tmp_path / "new/checkpoint_000000", "cut")
+    cut(tmp_path / "new/checkpoint_000000/tune_resume/arrays-0.safetensors")
     assert run("new", 1, start) == 3
 
 

@@ -219,7 +219,7 @@ def test_a_live_script_keeps_others_out_and_a_killed_one_does_not(tmp_path):
         Loop(folder, seen=(only_read := [])).restore()
         assert only_read == [0, 1]
         script.kill()
-    assert script.returncode == -signal.SIGKILL
+    assert script.returncode == (1 if sys.platform == "win32" else -signal.SIGKILL)
     assert train(folder) == [0, 1, 2, 3]
     assert not (folder / "tune_resume/driver.json").exists()
 
