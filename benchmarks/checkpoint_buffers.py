@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.checkpoint_rows import report
+from benchmarks.rows import at_most
 from tune_resume import Loop
 
 TRANSITIONS, ROUNDS = 30_000, 5
@@ -61,30 +61,30 @@ def episodes(folder):
         cut = [steps[start : start + length] for start in range(0, TRANSITIONS, length)]
         cost = cost_of_buffer(os.path.join(folder, f"episodes_of_{length}"), cut)
         for name in flat:
-            yield f"{len(cut)} episodes of {length} / one flat list, {name}", cost[name] / flat[name], 1.5
+            what = f"{len(cut)} episodes of {length} steps, against one flat list: {name}"
+            at_most(what, cost[name] / flat[name], 1.5)
 
 
 def preallocated(folder):
     observations = np.zeros((1_000_000, 20), np.float32)
     for _ in Loop(folder, observations=observations).steps(1):
         observations[:10_000] = np.random.rand(10_000, 20)
-    yield "a buffer that is 1% full, on disk / in memory", size_of_newest(folder) / observations.nbytes, 0.1
+    share = size_of_newest(folder) / observations.nbytes
+    at_most("A preallocated buffer that is 1% full, on disk against in memory", share, 0.1)
 
 
 def column_major(folder):
     for action in ("save", "restore"):
         extra = float(subprocess.check_output([sys.executable, "-c", COLUMN_MAJOR, folder]))
-        yield f"extra memory to {action} a column-major array / its size", extra, 0.1
+        at_most(f"Extra memory to {action} a column-major array, against its size", extra, 0.1)
 
 
 def main():
-    rows = []
     # `column_major` is first, since on Linux a new process starts with its parent's peak.
     for measure in (column_major, episodes, preallocated):
         with tempfile.TemporaryDirectory() as folder:
-            rows += measure(folder)
-    return report(rows)
+            measure(folder)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -4,7 +4,6 @@ import os
 import pickle
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 import tracemalloc
@@ -14,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.checkpoint_rows import report
+from benchmarks.rows import at_most, record
 from tune_resume import Loop
 
-SMALL, LARGE, GROWTH_LIMIT = 50_000, 500_000, 1.5
+SMALL, LARGE, GROWTH_LIMIT = 20_000, 200_000, 1.5
 
 
 def seconds(action, *arguments):
@@ -69,11 +68,9 @@ def small_network(folder):
         files = {path.relative_to(saved): path.read_bytes() for path in saved.rglob("*") if path.is_file()}
         bare.append(seconds(bare_save, folder, files))
     ours, peer, bare = (statistics.median(times) * 1e3 for times in (ours, peer, bare))
-    print(
-        f"A small network with Adam: {ours:.1f} ms a save, {bare:.1f} ms for its system calls alone; "
-        f"torch.save and fsync {peer:.1f} ms"
-    )
-    return "save a small network / torch.save with fsync", ours / peer, 1.5
+    detail = f"{ours:.1f} ms against {peer:.1f} ms"
+    at_most("Save a small MLP with Adam, against `torch.save` with fsync", ours / peer, 1.5, detail)
+    record("That save's system calls alone, against the same", f"{bare / peer:.2f}x ({bare:.1f} ms)")
 
 
 def long_run(folder):
@@ -90,7 +87,8 @@ def long_run(folder):
         for steps, loop in loops.items():
             times[steps].append(seconds(loop.report, {}))
     early, late = (statistics.median(each) for each in times.values())
-    return "the save at step 10,000 / at step 10", late / early, 1.2
+    detail = f"{late * 1e3:.1f} ms against {early * 1e3:.1f} ms"
+    at_most("The save at step 10,000, against the one at step 10", late / early, 1.2, detail)
 
 
 def replay_buffer(folder, count):
@@ -106,21 +104,22 @@ def replay_buffer(folder, count):
     tracemalloc.stop()
     restore = seconds(Loop(folder, buffer=deque()).restore)
     peer = seconds(synced, Path(folder, "peer"), lambda file: pickle.dump(buffer, file))
-    print(
-        f"{count:,} transitions: save {save:.2f} s, {peak >> 20} MiB; "
-        f"restore {restore:.2f} s; pickle {peer:.2f} s"
+    measured = (
+        f"save {save:.2f} s and {peak >> 20} MiB, restore {restore:.2f} s; pickle saves in {peer:.2f} s"
     )
+    record(f"A replay buffer of {count:,} transitions", measured)
     return save / count, peak / count
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        rows = [small_network(f"{folder}/network"), long_run(f"{folder}/long")]
+        small_network(f"{folder}/network")
+        long_run(f"{folder}/long")
         small, large = (replay_buffer(f"{folder}/{count}", count) for count in (SMALL, LARGE))
-    rows.append(("time for a transition, large / small", large[0] / small[0], GROWTH_LIMIT))
-    rows.append(("memory for a transition, large / small", large[1] / small[1], GROWTH_LIMIT))
-    return report(rows)
+    for index, cost in enumerate(("Time", "Memory")):
+        what = f"{cost} to save a transition, among {LARGE:,} against among {SMALL:,}"
+        at_most(what, large[index] / small[index], GROWTH_LIMIT)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -6,6 +6,7 @@ gives it used memory, which needs no page faults. A pause is what it costs a reu
 trial, reset, restore one, and take a first step.
 """
 
+import argparse
 import os
 import shutil
 import statistics
@@ -24,11 +25,11 @@ from ray import tune
 from ray.train._internal.storage import StorageContext
 from torch import nn
 
-from benchmarks.checkpoint_rows import report
+from benchmarks import checkouts
+from benchmarks.rows import at_most, record
 from tune_resume import ResumableTrainable
 
-ROUNDS, LAYERS, STATE = 7, 8, 384 << 20
-SAVE_LIMIT, MEMORY_LIMIT, RESTORE_LIMIT = 1.25, 0.10, 0.7
+ROUNDS, PAUSES, LAYERS, STATE = 7, 3, 8, 384 << 20
 
 
 class Training:
@@ -125,10 +126,11 @@ def measure(folder):
     return seconds, memory
 
 
-def pauses(folder, name, width, layers):
+def pauses(folder, width, layers):
+    """Our time and stock's."""
     trainables = [make(cls, folder, width, layers) for cls in (Ours, Stock)]
     seconds = {type(trainable): defaultdict(list) for trainable in trainables}
-    for _ in range(ROUNDS):
+    for _ in range(PAUSES):
         for trainable in trainables:
             cls = type(trainable)
             timed(seconds[cls]["step"], trainable.train)
@@ -138,35 +140,58 @@ def pauses(folder, name, width, layers):
             timed(seconds[cls]["restore"], trainable.restore, saved)
             timed(seconds[cls]["first step"], trainable.train)
             shutil.rmtree(saved.checkpoint.path)
-    total = {}
-    for cls, phases in seconds.items():
-        median = {phase: statistics.median(times) * 1e3 for phase, times in phases.items()}
-        print(f"{name}, {cls.__name__}:", ", ".join(f"{phase} {ms:.1f} ms" for phase, ms in median.items()))
-        total[cls] = sum(median.values()) - median["step"]
-    print(
-        f"a pause with {name} / stock's, which syncs and verifies nothing: {total[Ours] / total[Stock]:.2f}"
-    )
+    medians = [
+        {phase: statistics.median(each) for phase, each in found.items()} for found in seconds.values()
+    ]
+    return [sum(median.values()) - median["step"] for median in medians]
 
 
-def main():
+def run_one():
     ray.init(address="local", num_cpus=1, include_dashboard=False)
     with tempfile.TemporaryDirectory() as folder:
         seconds, memory = measure(f"{folder}/large")
-        pauses(f"{folder}/small_pauses", "96 KiB", width=64, layers=2)
-        pauses(f"{folder}/large_pauses", "192 MiB", width=2048, layers=4)
-    ray.shutdown()
-    median = {name: statistics.median(values) for name, values in seconds.items()}
-    best = {name: min(values) for name, values in seconds.items()}
-    for name, values in seconds.items():
-        print(f"{name:14} {median[name]:.3f} s  ({min(values):.3f} to {max(values):.3f})")
-    rows = [
-        ("save / raw synced write", median["ours save"] / median["raw"], SAVE_LIMIT),
-        ("extra memory in a save / state", memory / STATE, MEMORY_LIMIT),
-        ("verified restore / stock's", median["ours restore"] / median["stock restore"], RESTORE_LIMIT),
-        ("the same, best round / best round", best["ours restore"] / best["stock restore"], RESTORE_LIMIT),
-    ]
-    return report(rows)
+        for size, width, layers in (("96 KiB", 64, 2), ("192 MiB", 2048, 4)):
+            ours, stock = pauses(f"{folder}/{width}", width, layers)
+            seconds |= {f"ours pause {size}": [ours], f"stock pause {size}": [stock]}
+    checkouts.answer(memory=[memory], **seconds)
+
+
+def record_rows(found, at):
+    def compare(ours, peer, summary=statistics.median):
+        ours, peer = summary(found[ours]), summary(found[peer])
+        return ours / peer, f"{ours * 1e3:.0f} ms against {peer * 1e3:.0f} ms"
+
+    ratio, detail = compare("ours save", "raw")
+    at_most(f"Save 384 MiB, hashed and synced, against a raw synced write{at}", ratio, 1.0, detail)
+    at_most(f"Extra memory in that save{at}", 100 * max(found["memory"]) / STATE, 10, unit="%")
+    for rounds, summary in (("best round against best round", min), ("medians", statistics.median)):
+        ratio, detail = compare("ours restore", "stock restore", summary)
+        at_most(f"Restore it, verified, against stock's unverified restore, {rounds}{at}", ratio, 0.7, detail)
+    for size in ("96 KiB", "192 MiB"):
+        ratio, detail = compare(f"ours pause {size}", f"stock pause {size}")
+        record(f"A pause with {size}, against stock's, which syncs nothing{at}", f"{ratio:.2f}x ({detail})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--other", help=checkouts.HELP)
+    parser.add_argument(
+        "--rounds", type=int, default=1, help=f"processes, each of which saves {ROUNDS} times"
+    )
+    parser.add_argument("--one", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.one:
+        run_one()
+        return
+    with checkouts.packages(arguments.other) as packages:
+        found = {at: defaultdict(list) for at in packages}
+        for _ in range(arguments.rounds):
+            for at, folder in packages.items():
+                for name, values in checkouts.run_in(folder, "checkpoint_speed").items():
+                    found[at][name] += values
+    for at, figures in found.items():
+        record_rows(figures, at)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
