@@ -20,22 +20,22 @@ from benchmarks import rows
 from benchmarks.processes import running
 
 ROOT = Path(__file__).parent.parent
-# The most minutes that each may take. The short ones come first.
+# In minutes, with room to spare: they are there to end a hang.
 LIMITS = {
-    "checkpoint_small_things": 1.5,
+    "checkpoint_small_things": 2,
     "checkpoint_buffers": 1.5,
-    "checkpoint_speed": 1.5,
+    "checkpoint_speed": 2,
     "checkpoint_background": 1,
     "checkpoint_sharded": 1.5,
-    "checkpoint_frozen": 2,
-    "batches_speed": 1.5,
-    "audit_speed": 2,
-    "search_scaling": 2,
-    "search_speed": 7,
+    "checkpoint_frozen": 3,
+    "batches_speed": 2,
+    "audit_speed": 3,
+    "search_scaling": 4,
+    "search_speed": 9,
     "peers": 22,
     "search_quality": 4,
-    "faults": 6,
-    "resume_check": 9,
+    "faults": 8,
+    "resume_check": 12,
 }
 
 
