@@ -64,7 +64,8 @@ def time_the_scheduler():
         from tune_resume.tune.driver.session import DriverSession as Session
 
         names = ["on_trial_added", "on_trial_started", "on_result_logged", "on_save_ended", "choose_trial"]
-        names, options = [*names, "on_status_changed"], {"verify_resume": False}
+        names = [*names, "on_status_changed"]
+        options = {"verify_resume": False, "sampler": "random"}  # the earlier release has neither
     else:
         from tune_resume.adapters.run import Run as Session
 

@@ -1,22 +1,20 @@
-"""BOHB's model (Falkner, Klein and Hutter, 2018). It proposes what hpbandster would from the same draws.
+"""BOHB's model (Falkner, Klein and Hutter, 2018), through hpbandster.
 
 A configuration is a point: an index for each choice, and a quantile from 0 to 1 for each number.
 """
 
+import logging
 import math
+import warnings
 from dataclasses import dataclass, field
-from statistics import NormalDist
+from types import SimpleNamespace
 
 import numpy as np
 
 Point = list[float]
 
-RANDOM_FRACTION = 1 / 3  # these six are hpbandster's defaults
+RANDOM_FRACTION = 1 / 3  # these two are hpbandster's defaults
 GOOD_PERCENT = 15
-CANDIDATES = 64
-BANDWIDTH_FACTOR = 3
-MIN_BANDWIDTH = 1e-3
-MIN_DENSITY = 1e-32
 MAX_RESULTS = 300  # for each budget, so that a suggestion costs the same however long the search
 
 
@@ -53,65 +51,29 @@ class BohbModel:
     def propose(self) -> Point | None:
         """None if the next configuration should be random. It draws from NumPy's global generator."""
         budget = max(filter(self._can_fit, self.results), default=None)
-        if budget is None or np.random.random_sample() < RANDOM_FRACTION:
+        if budget is None:
             return None
-        losses, points = map(np.array, zip(*self.results[budget], strict=True))
-        fewest = len(self.levels) + 1
-        good_count = max(fewest, len(points) * GOOD_PERCENT // 100)
-        bad_count = max(fewest, len(points) * (100 - GOOD_PERCENT) // 100)
-        best_first = points[np.argsort(losses)].astype(float)
-        good, bad = best_first[:good_count], best_first[good_count : good_count + bad_count]
-        if len(bad) < fewest:
+        # hpbandster uses deprecated calls of ConfigSpace, and divides by zero if all good points agree.
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            return self._fit_and_sample(budget)
+
+    def _fit_and_sample(self, budget: float) -> Point | None:
+        # Here, since these take a second or two to import.
+        from ConfigSpace import ConfigurationSpace
+        from hpbandster.optimizers.config_generators.bohb import BOHB
+
+        names = [f"{index:06d}" for index in range(len(self.levels))]  # ConfigSpace sorts by name
+        ranges = [list(range(levels)) if levels else (0.0, 1.0) for levels in self.levels]
+        space = ConfigurationSpace(space=dict(zip(names, ranges, strict=True)))
+        silent = logging.Logger("hpbandster", logging.CRITICAL)
+        model = BOHB(space, top_n_percent=GOOD_PERCENT, random_fraction=RANDOM_FRACTION, logger=silent)
+        *earlier, (last_loss, last_point) = self.results[budget]
+        model.configs[budget] = [np.array(point, dtype=float) for _, point in earlier]
+        model.losses[budget] = [loss for loss, _ in earlier]
+        job = {"budget": budget, "config": dict(zip(names, last_point, strict=True))}
+        model.new_result(SimpleNamespace(result={"loss": last_loss}, kwargs=job, exception=None))
+        config, info = model.get_config(budget)
+        if not info["model_based_pick"]:
             return None
-        return _best_candidate(Density(good, self.levels), Density(bad, self.levels))
-
-
-class Density:
-    """A kernel density estimate: a Gaussian kernel for a number, and Aitchison and Aitken's for a choice."""
-
-    def __init__(self, points: np.ndarray, levels: list[int]) -> None:
-        self._points, self._levels = points, levels
-        by_scotts_rule = 1.06 * points.std(axis=0) * len(points) ** (-1 / (4 + len(levels)))
-        self._bandwidths = np.maximum(by_scotts_rule, MIN_BANDWIDTH)
-
-    def at(self, candidates: np.ndarray) -> np.ndarray:
-        """It is not finite for another option of a choice on which all the points agree."""
-        kernels = np.ones((len(candidates), len(self._points)))
-        for axis, (levels, width) in enumerate(zip(self._levels, self._bandwidths, strict=True)):
-            known = self._points[:, axis]
-            distances = candidates[:, axis, None] - known
-            if levels:
-                kernels *= np.where(distances == 0, 1 - width, width / (len(set(known)) - 1))
-            else:
-                kernels *= np.exp(-0.5 * (distances / width) ** 2) / (width * math.sqrt(2 * math.pi))
-        return kernels.mean(axis=1)
-
-    def draw(self) -> Point:
-        """A point near one of its own. The kernels of numbers are widened, to explore."""
-        center = self._points[np.random.randint(len(self._points))].tolist()
-        point: Point = []
-        for value, levels, width in zip(center, self._levels, self._bandwidths.tolist(), strict=True):
-            uniform = np.random.random_sample()
-            if levels:
-                point.append(int(value) if uniform < 1 - width else np.random.randint(levels))
-            else:
-                point.append(_truncated_quantile(NormalDist(value, BANDWIDTH_FACTOR * width), uniform))
-        return point
-
-
-def _truncated_quantile(normal: NormalDist, fraction: float) -> float:
-    """Of the distribution's part from 0 to 1."""
-    low, high = normal.cdf(0), normal.cdf(1)
-    probability = min(max(low + fraction * (high - low), math.ulp(0)), math.nextafter(1, 0))
-    return min(max(normal.inv_cdf(probability), 0.0), 1.0)
-
-
-def _best_candidate(good: Density, bad: Density) -> Point | None:
-    candidates = [good.draw() for _ in range(CANDIDATES)]
-    with np.errstate(all="ignore"):
-        if_good, if_bad = good.at(np.array(candidates)), bad.at(np.array(candidates))
-        ratios = np.fmax(if_bad, MIN_DENSITY) / np.maximum(if_good, MIN_DENSITY)
-    has_no_bad_example = np.isinf(ratios) & np.isfinite(if_good)
-    if has_no_bad_example.any():
-        return candidates[has_no_bad_example.argmax()]
-    return candidates[np.nanargmin(ratios)] if np.isfinite(ratios).any() else None
+        return [np.asarray(config[name]).item() for name in names]
