@@ -1,10 +1,12 @@
 """Trials that run a `TorchTrainer` with two gloo workers, under `SafeBOHB`."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from ray.cluster_utils import Cluster
@@ -15,12 +17,15 @@ from tests.distributed.ray_train_search import train
 
 pytestmark = pytest.mark.soak
 
+EXAMPLE = Path(__file__).parents[2] / "examples/ray_train.py"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 
 @pytest.fixture(scope="module")
 def cluster():
     """Room for two trials' functions, and for the workers of only one. It has no dashboard."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
         patch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # one process less to start
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 4, "include_dashboard": False})
         yield cluster
@@ -49,6 +54,15 @@ def assert_winner_is_exact_and_trusted(stage):
     report = audit(stage / "exp")
     assert found(report, "error") == set()
     assert report["experiments"][0]["best"]["score"] == undisturbed[-1]
+
+
+def test_the_example_passes_its_own_resume_check():
+    """It comes first, since it starts a cluster of its own."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+    done = subprocess.run([sys.executable, EXAMPLE], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert "Resume verified" in done.stdout + done.stderr
+    assert found(audit(Path.home() / "ray_results/ray_train"), "error") == set()  # a temporary home
 
 
 def test_a_paused_trial_frees_its_workers_and_outlives_a_rank_and_the_driver(cluster, tmp_path):
