@@ -8,6 +8,7 @@ cost, so here one is taken after each tenth of the search; the timed trials come
 import tempfile
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 from ray import tune
 from ray.tune.search import BasicVariantGenerator
@@ -39,7 +40,7 @@ class LongSearch:
         self.suggester = Suggester(algorithm, seed=None, wants_model=not grid)
         spec = {"config": space, "num_samples": 1 if grid else trials, "storage_path": folder}
         algorithm.add_configurations([tune.Experiment("long", tune.Trainable, **spec)])
-        self.searcher = Searcher(self.suggester, experiment, vars(SETTINGS), arguments=None)
+        self.searcher = Searcher(self.suggester, experiment, vars(SETTINGS), SimpleNamespace(objects={}))
         self.coordinator = Coordinator(HyperBandPolicy(SETTINGS, DriverOptions(folder), workers=1))
         self.made, self.results, self.is_timed = 0, 0, False
         self.send(events.DriverStarted(JournalContents()))

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import ray
 from ray import tune
+from ray.tune.stopper import MaximumIterationStopper
 
 from tune_resume import ResumableTrainable, SafeBOHB
 
@@ -49,6 +50,8 @@ def searcher_and_space(name):
 
 def search(stage, sampler, num_samples, max_t=3, entry="tune.run", stop=None, **options):
     searcher, x = searcher_and_space(sampler)
+    if isinstance(stop, int):
+        stop = MaximumIterationStopper(stop)
     space = {"x": x, "stage": str(stage)}
     scheduler = SafeBOHB(max_t=max_t, seed=0, parallelism=1, verify_resume=False)
     tuning = {"metric": "loss", "mode": "min", "scheduler": scheduler, "search_alg": searcher}

@@ -78,3 +78,10 @@ def test_a_tuner_search_goes_on_to_a_higher_max_t(run, tmp_path, capsys):
     at_once = run(tmp_path / "at once", max_t=9, sampler="built in", num_samples=3)
     winner = max(at_once, key=lambda x: len(at_once[x]))
     assert len(at_once[winner]) == 9 and longer[winner] == at_once[winner]
+
+
+@pytest.mark.extra
+def test_a_higher_max_t_takes_todays_stopper(run, tmp_path):
+    [short] = run(tmp_path, sampler="built in", num_samples=1, stop=3).values()
+    [longer] = run(tmp_path, sampler="built in", num_samples=1, max_t=9, stop=9).values()
+    assert (len(short), len(longer), longer[:3]) == (3, 9, short)

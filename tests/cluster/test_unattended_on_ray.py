@@ -5,8 +5,6 @@ import signal
 import psutil
 import pytest
 
-from tests.cluster.study import NINE_END_AT
-
 THREE = {"qs": [0, 2, 1], "scheduler_arguments": {"max_t": 3}}
 THREE_END_AT = {0: 3, 1: 1, 2: 1}
 
@@ -66,11 +64,11 @@ def test_a_fresh_start_moves_an_unfinished_search_aside_where_it_resumes(study, 
     done = study(faults=faults, every=1, tuner=tuner).run(-signal.SIGKILL)
     aside = done.plan["experiment"] + "-unfinished-1"
     assert ("To resume it, call tune.Tuner.restore" if tuner else "name='exp', resume='AUTO'") in done.log
-    steps = (done.stage / "steps").read_text()
+    steps, qs = (done.stage / "steps").read_text(), done.plan["qs"]
     done.run(**THREE).assert_ends_right(THREE_END_AT)
     assert f"It has been moved to {aside}" in done.log and done.audit()[0] == 0
     (done.stage / "steps").write_text(steps)
-    done.resume(experiment=aside, qs=list(NINE_END_AT), scheduler_arguments={})
+    done.resume(experiment=aside, qs=qs, scheduler_arguments={})
     done.assert_ends_right(redone=[(0, 7)])
 
 

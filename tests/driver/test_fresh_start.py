@@ -10,7 +10,7 @@ from tune_resume import CannotResume
 from tune_resume.experiment import driver_files
 from tune_resume.experiment.lease import Lease, live_driver
 from tune_resume.search.journal import Journal
-from tune_resume.search.journal_events import Admitted, Closed, Ended, Resumed, Started
+from tune_resume.search.journal_events import Admitted, Closed, Ended, Extended, Resumed, Started
 from tune_resume.storage.layout import LEASE
 from tune_resume.storage.path import StoragePath
 from tune_resume.tune.driver.fresh_start import FreshStart
@@ -128,3 +128,10 @@ def test_nothing_changes_if_the_search_may_have_handed_out_its_paths(experiment)
     journal = next(Path(experiment.path).rglob("*.jsonl"))
     journal.write_bytes(journal.read_bytes().replace(b"trial_a", b"trial_#"))
     assert_refused(experiment, contents(experiment), "its journal is damaged")
+
+
+@pytest.mark.parametrize(
+    "growth", [[Extended(9)], [Admitted("b", "1", "trial_b"), Ended("b", "finished", "")]]
+)
+def test_a_search_that_was_killed_while_it_grew_is_kept(experiment, growth):
+    assert_refused(experiment, fill(experiment, [*FINISHED, Resumed(), *growth]), "before it was extended")

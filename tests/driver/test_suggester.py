@@ -1,9 +1,11 @@
 """The built-in sampler, on Ray's own search algorithm and trials. No cluster is started."""
 
+import copy
 import logging
 import math
 import random
 import statistics
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import cloudpickle
@@ -12,6 +14,7 @@ import pytest
 from ray import tune
 from ray.tune.impl.placeholder import create_resolvers_map, inject_placeholders
 from ray.tune.search import BasicVariantGenerator, SearchGenerator
+from ray.tune.search.bohb import TuneBOHB
 
 from tune_resume import CannotResume
 from tune_resume.search.bohb_model import MAX_RESULTS, RANDOM_FRACTION, BohbModel
@@ -21,7 +24,7 @@ from tune_resume.storage.path import StoragePath
 from tune_resume.tune.driver import spaces
 from tune_resume.tune.driver.searcher import Searcher
 from tune_resume.tune.driver.suggester import Suggester, restore_sampled_values
-from tune_resume.tune.private.run_arguments import RunArguments
+from tune_resume.tune.private.run_arguments import RunArguments, objects_in
 
 EVERY_KIND = {
     "lr": tune.loguniform(1e-5, 1e-1),
@@ -49,13 +52,14 @@ class Search:
         self.folder, self.resolvers, self.trials = folder, create_resolvers_map(), []
         self.algorithm = algorithm or BasicVariantGenerator()
         self.suggester = Suggester(self.algorithm, seed, wants_model)
-        space = inject_placeholders(cloudpickle.loads(cloudpickle.dumps(space)), self.resolvers)
-        experiment = tune.Experiment("x", Idle, config=space, num_samples=samples, storage_path=str(folder))
+        config = inject_placeholders(cloudpickle.loads(cloudpickle.dumps(space)), self.resolvers)
+        experiment = tune.Experiment("x", Idle, config=config, num_samples=samples, storage_path=str(folder))
         self.algorithm.add_configurations([experiment])
         self.searcher = self.resumed_with(space, samples)
 
     def resumed_with(self, space, samples=1):
-        known = {"num_samples": samples, "space": space}
+        space = inject_placeholders(copy.deepcopy(space), resolvers := create_resolvers_map())
+        known = {"num_samples": samples, "space": space, "objects": objects_in(resolvers)}
         arguments = RunArguments(**{**dict.fromkeys(RunArguments.__dataclass_fields__), **known})
         settings = {"metric": "score", "mode": "max"}
         return Searcher(self.suggester, StoragePath.at(str(self.folder)), settings, arguments)
@@ -261,3 +265,29 @@ def test_a_space_that_was_given_to_the_searcher_is_described_by_its_ranges():
         return Suggester(SearchGenerator(searcher), seed=None, wants_model=True).own_space
 
     assert described(1) == described(1) != described(2)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "message"),
+    [
+        ([min, max], [sum, min, max], "had min where it now has sum"),
+        ([min, max], [min], "had max where it now has no such object"),
+        (np.array([16, 32]), np.array([64, 32]), "had 16 where it now has 64"),
+        ([min, max], [min, max, sum], None),
+        ([np.zeros(3)], [np.ones(3)], None),  # as with data that is loaded again
+    ],
+)
+def test_objects_that_would_change_in_old_trials_are_refused(before, now, message, tmp_path):
+    search = Search(tmp_path, {"x": tune.choice(list(before))})
+    search.suggest(2)
+    search.searcher.save(SaveSearcher({}, {}, {}))
+    resumed = search.resumed_with({"x": tune.choice(list(now))})
+    with pytest.raises(CannotResume, match=message) if message else nullcontext():
+        assert resumed.load()
+
+
+def test_a_resume_without_the_searcher_is_refused(tmp_path):
+    search = Search(tmp_path, {"x": tune.uniform(0, 1)}, algorithm=SearchGenerator(TuneBOHB()))
+    search.searcher.save(SaveSearcher({}, {}, {}))
+    with pytest.raises(CannotResume, match="was started with another search_alg"):
+        Search(tmp_path, {"x": tune.uniform(0, 1)}).searcher.load()

@@ -196,12 +196,15 @@ def test_no_rung_is_below_min_t(min_t, times):
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"min_t": 3}, "min_t was None and is now 3"),
         ({"parallelism": 7}, "parallelism was 2 and is now 7"),
+        ({"sampler": "OptunaSearch"}, "sampler was .* and is now 'OptunaSearch'"),
         ({"searcher_space": "x up to 2"}, "x up to 1.* and is now .*x up to 2"),
     ],
 )
 def test_a_change_that_cannot_work_is_refused_and_changes_nothing(change, message):
     simulation = undisturbed(0)
-    simulation.settings = replace(simulation.settings, max_t=9, parallelism=2, searcher_space="x up to 1")
+    simulation.settings = replace(
+        simulation.settings, max_t=9, parallelism=2, sampler="TuneBOHB", searcher_space="x up to 1"
+    )
     journal = list(simulation.finish().storage.journal.records)
     simulation.settings = replace(simulation.settings, **change)
     with pytest.raises(CannotResume, match=message):

@@ -62,6 +62,7 @@ def test_drivers_share_the_budget_until_it_runs_out():
     assert seconds_used([]) == 0
     assert seconds_used(KILLED_AFTER_30_S + PREEMPTED_AFTER_20_S) == 50
     assert seconds_used(KILLED_AFTER_30_S + OUT_OF_TIME) == 0
+    assert seconds_used([*KILLED_AFTER_30_S, Closed("finished", at=1040)]) == 0
     assert seconds_used(KILLED_AFTER_30_S + OUT_OF_TIME + [Resumed(at=7000), Paused("a", 2, at=7005)]) == 5
 
 
@@ -79,3 +80,14 @@ def test_a_resume_after_a_kill_has_only_the_time_that_was_left():
         for _ in range(10):
             driver.step()
     assert driver.now >= 0.5 and pauses(scenario) == 1
+
+
+def test_a_resume_after_a_kill_in_the_grace_has_the_whole_budget():
+    scenario = with_budget(Scenario(), 100)
+    driver = scenario.new_driver()
+    driver.start()
+    for _ in range(5):
+        driver.step()
+    records = scenario.storage.journal.records
+    records[0]["at"], records[1]["at"] = 0, 105
+    assert scenario.run().end_at == NINE_END_AT and pauses(scenario) == 0

@@ -97,6 +97,7 @@ class RaiseStop(Command):
 
     key: str
     value: int
+    takes_todays_stopper: bool  # a function or a `Stopper` cannot be raised, only replaced
 
 
 @dataclass

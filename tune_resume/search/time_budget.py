@@ -8,10 +8,10 @@ from tune_resume.search.journal_events import Closed, JournalEvent, Resumed
 
 
 def seconds_used(events: list[JournalEvent]) -> float:
-    """Since the budget last ran out. A driver that was killed counts up to its last event."""
+    """Since the budget last ran out, or the search finished. A killed driver counts up to its last event."""
     used_s = 0.0
     for before, event in itertools.pairwise(events):
-        if isinstance(event, Closed) and event.reason == "out_of_time":
+        if isinstance(event, Closed) and event.reason in ("out_of_time", "finished"):
             used_s = 0.0
         elif not isinstance(event, Resumed) and event.at is not None and before.at is not None:
             used_s += max(0.0, event.at - before.at)
@@ -26,9 +26,10 @@ class TimeBudget:
         self.has_run_out = self.grace_expired = False
 
     def on_resumed(self, events: list[JournalEvent]) -> None:
-        if self._left_s is not None and (used_s := seconds_used(events)):
+        # A driver that was killed during the grace has used it all, and so this one gets it anew.
+        if self._left_s is not None and 0 < (used_s := seconds_used(events)) < self._left_s:
             logger.info("Earlier runs have used %.0f s of time_budget_s=%g.", used_s, self._left_s)
-            self._left_s = max(0.0, self._left_s - used_s)
+            self._left_s -= used_s
 
     def on_tick(self, now: float) -> None:
         if self._left_s is None:

@@ -92,7 +92,7 @@ class StoragePath:
                 if is_out_of_space(error):
                     raise StorageUnavailable(
                         f"There is no room to write {self}: {error}. Free some space, as with "
-                        "`python -m tune_resume gc`, then resume."
+                        "`python -m tune_resume gc --apply`, then resume."
                     ) from error
                 if time.monotonic() > deadline:
                     raise StorageUnavailable(

@@ -13,11 +13,13 @@ from tune_resume.search.journal_events import Extended
 def settings_to_resume_with(asked: Settings, stored: Settings) -> Settings:
     """Today's arguments, with the stored value for each that may be left out or may differ."""
     matters = asked.parallelism is not None and stored.seed is not None
+    # A stored search goes on with the model or without, as it began. Format 1 does not name its sampler.
+    keeps_sampler = stored.sampler is None or {asked.sampler, stored.sampler} <= {"bohb", "random"}
     return replace(
         asked,
         max_t=stored.max_t,
         parallelism=asked.parallelism if matters else stored.parallelism,
-        sampler=stored.sampler,
+        sampler=stored.sampler if keeps_sampler else asked.sampler,
         searcher_space=stored.searcher_space and (asked.searcher_space or stored.searcher_space),
     )
 
@@ -36,7 +38,7 @@ def follow_max_t(state: HyperBandState, search: SearchContext, max_t: int, stop_
         logger.info("max_t is raised from %d to %d, so the finalists go on.", state.max_t, max_t)
         state.record(Extended(max_t))
     if state.former_max_ts:
-        search.emit(RaiseStop(time_attr, state.max_t))
+        search.emit(RaiseStop(time_attr, state.max_t, takes_todays_stopper=max_t == state.max_t))
 
 
 def _why_not(state: HyperBandState, max_t: int, stop_at: float | None) -> str | None:

@@ -5,7 +5,7 @@ from tune_resume.search.hyperband.fixed_order import VIRTUAL_WORKERS_PER_WORKER
 from tune_resume.search.hyperband.state import HyperBandState
 
 _SAMPLERS = {
-    "bohb": 'Configurations come from BOHB\'s model; sampler="random" turns it off.',
+    "bohb": 'Configurations come from BOHB\'s model; sampler="random" turns it off for a new search.',
     "random": "Configurations are sampled at random.",
     None: "Configurations are sampled as when the search began.",
 }

@@ -176,6 +176,8 @@ class Executor:
         return SavedSearcher(loaded.open_trials, new_trials, loaded.settings)
 
     def _raise_stop(self, command: commands.RaiseStop) -> None:
+        if command.takes_todays_stopper:
+            time_budget.use_todays_stopper(self._controller.tune_controller)
         of_new_trials = searchers.spec_of(self.searcher.algorithm).get("stop") or {}
         for stop in (of_new_trials, *(trial.stopping_criterion for trial in self.trials.values())):
             if command.key in stop:

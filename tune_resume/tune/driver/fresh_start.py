@@ -10,7 +10,7 @@ from tune_resume.experiment.lease import Lease
 from tune_resume.experiment.ray_files import RESULTS, STORAGE_MARKER, TUNER
 from tune_resume.log import logger
 from tune_resume.search.journal import read_journal
-from tune_resume.search.journal_events import Closed, events_in
+from tune_resume.search.journal_events import Admitted, Closed, Extended, JournalEvent, Revived, events_in
 from tune_resume.search.state import Action, SearchState
 from tune_resume.storage.layout import LEASE
 from tune_resume.storage.path import StoragePath
@@ -45,7 +45,7 @@ class FreshStart:
         # A driver can also end between two trials. A journal of format 1 has no endings at all.
         was_cut_short = bool(state.trials) and (was_killed or bool(endings)) and not has_finished_once
         has_work_left = any(state.action(trial) is not Action.STOP for trial in state.trials)
-        if not (has_work_left or was_cut_short or journal.damage):
+        if not (has_work_left or was_cut_short or _has_grown_since_finishing(events) or journal.damage):
             return
         if journal.damage:
             raise self._refusal("its journal is damaged, so it may have finished and its paths may be in use")
@@ -95,6 +95,15 @@ class FreshStart:
             name = entry.base_name
             if not entry.is_file and name not in trial_folders and (aside / name / RESULTS).exists():
                 (aside / name).move_to(experiment / name)
+
+
+def _has_grown_since_finishing(events: list[JournalEvent]) -> bool:
+    has_grown = False
+    for event in reversed(events):
+        if isinstance(event, Closed) and event.reason == "finished":
+            return has_grown
+        has_grown = has_grown or isinstance(event, Admitted | Extended | Revived)
+    return False
 
 
 def how_to_resume(experiment: StoragePath, name: str, by_tuner: bool) -> str:

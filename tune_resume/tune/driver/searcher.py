@@ -37,6 +37,7 @@ class Searcher:
         self.suggester, self.algorithm = suggester, suggester.algorithm
         self._experiment, self._state_file = experiment, experiment / SEARCHER_STATE
         self._metric, self._sign = settings["metric"], -1 if settings.get("mode") == "max" else 1
+        self._objects = {key: spaces.describe_object(*found) for key, found in arguments.objects.items()}
         self._packer = TrialPacker()
 
     @property
@@ -87,6 +88,19 @@ class Searcher:
         spec["config"] = arguments.space
         logger.warning("The search space has changed: %s. That applies to new trials only.", described)
 
+    def _check_objects(self, stored: dict[str, tuple[str, str]]) -> None:
+        """Ray stores only an object's position, and gives old trials whatever is there today."""
+        if not self._arguments.space:
+            self._objects = stored
+        today = {key: described for key, (_, described) in self._objects.items()}
+        if changes := [
+            f"{name} had {before} where it now has {today.get(key, 'no such object')}"
+            for key, (name, before) in stored.items()
+            if today.get(key) != before
+        ]:
+            listed = shorten("; ".join(changes), MAX_CHANGE)
+            raise self._cannot_follow(f"{listed}, which would change the trials that exist")
+
     def _cannot_follow(self, described: str) -> CannotResume:
         return CannotResume(
             f"{self._experiment} was started with another search space, which its searcher cannot leave: "
@@ -115,6 +129,7 @@ class Searcher:
             **self._packer.pack(command.new_trials),
             "open": {name: (t.searcher_id, t.last_reported) for name, t in command.open_trials.items()},
             "settings": command.settings,
+            "objects": self._objects,
             "generators": get_driver_rng_state(),
         }
         write_state_file(self._state_file, cloudpickle.dumps(stored))
@@ -124,11 +139,18 @@ class Searcher:
         if (pickled := read_state_file(self._state_file)) is None:
             return None
         stored = cloudpickle.loads(pickled)
+        self._check_objects(stored.get("objects", {}))
         with tempfile.TemporaryDirectory(prefix="tune_resume-") as folder:
             for name, data in stored["files"].items():
                 Path(folder, name).write_bytes(data)
             if self.algorithm.has_checkpoint(folder):
                 self.algorithm.restore_from_dir(folder)
+            elif stored["files"]:
+                raise CannotResume(
+                    f"{self._experiment} was started with another search_alg, so today's would suggest no "
+                    "more trials. Nothing was changed. Resume with the one that it began with, or with none "
+                    "if it had none."
+                )
         set_driver_rng_state(stored["generators"])
         open_trials = {name: OpenTrial(*pair) for name, pair in stored["open"].items()}
         return SaveSearcher(open_trials, unpack_trials(stored), stored.get("settings", {}))

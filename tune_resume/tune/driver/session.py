@@ -197,8 +197,16 @@ class DriverSession:
                 )
                 self._send(tune_events.SearchEnding(is_complete))
                 log_summary(self.coordinator.state)
+                if self.coordinator.search.is_preempted:
+                    self._show_unfinished_as_paused()
             if self._sigterm.was_received:
                 self._sigterm.exit()
+
+    def _show_unfinished_as_paused(self) -> None:
+        """Ray's clean-up has terminated each trial that had a worker, and `tune.run` returns these trials."""
+        for trial_id in self.coordinator.state.unfinished:
+            if self.trials[trial_id].status == Trial.TERMINATED:
+                self.trials[trial_id].set_status(Trial.PAUSED)
 
     @property
     def trials(self) -> dict[str, Trial]:

@@ -3,8 +3,11 @@
 import copy
 import math
 from collections.abc import Iterator
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import numpy as np
 from ray.tune.search import sample
 from ray.tune.search.variant_generator import assign_value, parse_spec_vars
 
@@ -120,6 +123,15 @@ def differences(before: Config, now: Config) -> dict[Path, str]:
         for path in {**old, **new}
         if old.get(path) != new.get(path)
     }
+
+
+def describe_object(path: Path, value: Any) -> tuple[str, str]:
+    """Its place, and what stays the same from one run to the next. For a dataset, say, only its type does."""
+    if isinstance(value, np.generic | Enum):
+        return _name(path), str(value)
+    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+        return _name(path), value.__qualname__
+    return _name(path), f"a {type(value).__qualname__}"
 
 
 def varied_paths(*configs: Config) -> tuple[set[Path], set[Path]]:

@@ -74,6 +74,7 @@ DRIVER_NAMES = (
     PrivateName(RUN, "resume_config", "is the local variable that says which trials resume"),
     PrivateName(RUN, "experiments", "is the local variable that holds today's num_samples"),
     PrivateName(RUN, "search_alg", "is the local variable whose first suggestion is seeded"),
+    PrivateName(RUN, "placeholder_resolvers", "names a changed object in the space", required=False),
     PrivateName(CONTROLLER, "_callbacks", "adds a callback, which hears more than a scheduler does"),
     PrivateName("ray.tune.callback:CallbackList", "_callbacks", "puts that callback after the loggers"),
     PrivateName(CONTROLLER, "_search_alg", "routes results to the searcher, once each"),

@@ -19,6 +19,7 @@ class RunArguments:
     by_tuner: bool
     space: dict[str, Any]
     stop: dict[str, Any]
+    objects: dict[str, tuple[tuple[Any, ...], Any]]  # what `space` has placeholders for, and where
 
 
 def run_variables() -> Mapping[str, Any]:
@@ -45,7 +46,18 @@ def current_arguments() -> RunArguments:
         by_tuner=next(ray_frames("fit"), None) is not None,
         space=experiments[0].spec.get("config") or {},
         stop=experiments[0].spec.get("stop") or {},
+        objects=objects_in(names.get("placeholder_resolvers") or {}),
     )
+
+
+def objects_in(resolvers: Mapping[tuple[Any, ...], list[Any]]) -> dict[str, tuple[tuple[Any, ...], Any]]:
+    """By their placeholder's hash, which is that of their position in the space."""
+    return {
+        resolver.get_placeholder()[1]: (path, resolver.resolve())
+        for path, at_path in resolvers.items()
+        for resolver in at_path
+        if resolver.get_placeholder()[0] == "__ref_ph"
+    }
 
 
 def search_algorithm_of_run() -> Any:

@@ -24,6 +24,12 @@ def take_over(tune_controller: Any) -> float | None:
     return budget.total_seconds() if isinstance(budget, timedelta) else float(budget)
 
 
+def use_todays_stopper(tune_controller: Any) -> None:
+    """In place of the one that Ray has restored from its snapshot."""
+    tune_controller._stopper = run_variables()["experiments"][0].stopper or NoopStopper()
+    take_over(tune_controller)
+
+
 def end_loop() -> None:
     """As after Ctrl-C, `tune.run` then takes a snapshot, leaves the trials as they are, and returns."""
     run_variables()["experiment_interrupted_event"].set()
