@@ -70,6 +70,7 @@ def with_check(simulation, verdict=VERIFIED, takes=5, cap=1000):
 
     simulation.__class__ = Checked
     simulation.options = replace(simulation.options, verify_resume=verdict is not None, max_concurrent=cap)
+    simulation.max_concurrent = cap
     simulation.verdict, simulation.check_takes, simulation.limits = verdict, takes, []
     return simulation
 
