@@ -21,7 +21,7 @@ test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest -q tests/frameworks $(ONLY)
 
 test-extra: .venv/dev $(AZURITE)
-	$(BIN)/pytest -q -m extra
+	$(BIN)/pytest -q -m extra $(ONLY)
 
 # The tests that need neither Ray nor torch, on a Windows Python under Wine.
 WINDOWS_TESTS = tests/storage tests/checkpoint tests/experiment tests/driver/test_file_syncer.py \

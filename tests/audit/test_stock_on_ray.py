@@ -12,6 +12,8 @@ import pytest
 from tests.audit.folders import audit, cut, found, messages, run
 from tune_resume.audit.read.liveness import find_stock_driver
 
+pytestmark = pytest.mark.extra
+
 
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):

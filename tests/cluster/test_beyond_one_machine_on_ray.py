@@ -21,6 +21,7 @@ def wait_until(condition, process):
         time.sleep(0.05)
 
 
+@pytest.mark.extra
 def test_a_node_is_lost_mid_search(tmp_path):
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     # Both nodes hold a trial in mid-step until one of them is gone.
@@ -110,7 +111,11 @@ def store(request, tmp_path, monkeypatch):
         store.stop()
 
 
-@pytest.mark.parametrize("store", ["moto", pytest.param("seaweedfs", marks=pytest.mark.soak)], indirect=True)
+@pytest.mark.parametrize(
+    "store",
+    [pytest.param("moto", marks=pytest.mark.extra), pytest.param("seaweedfs", marks=pytest.mark.soak)],
+    indirect=True,
+)
 def test_on_s3_a_worker_dies_mid_upload_and_then_the_driver_dies(store):
     faults = [
         {"on": "upload", "q": 0, "iteration": 3, "die": True},

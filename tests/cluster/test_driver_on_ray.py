@@ -35,6 +35,7 @@ def test_killed_early_then_mid_rung_then_with_only_the_winner_left(study, tuner)
     assert done.audit()[0] == 0
 
 
+@pytest.mark.extra
 def test_killed_with_two_brackets_open_and_the_folder_moved(study):
     done = study(qs=FOURTEEN, faults=[kill_at(10, 2, after=(0, 2))], every=1, searcher="bohb").run(KILLED)
     assert len(done.events("admitted")) < 14  # the rest are made after the move
@@ -46,7 +47,8 @@ def test_killed_with_two_brackets_open_and_the_folder_moved(study):
     assert done.ending["observations"] == {"1": 9, "3": 8, "9": 3}
 
 
-@pytest.mark.parametrize("trainable", ["Toy", pytest.param("Plain", marks=pytest.mark.extra)])
+@pytest.mark.parametrize("trainable", ["Toy", "Plain"])
+@pytest.mark.extra
 def test_killed_with_capped_concurrency_and_no_checkpoint_frequency(study, trainable):
     done = study(trainable=trainable, faults=[kill_at(0, 6)], max_concurrent_trials=1).run(KILLED).resume()
     done.assert_ends_right(redone=[(0, 4), (0, 5), (0, 6)])
@@ -59,6 +61,7 @@ def test_killed_while_ray_deletes_a_plain_trainables_only_other_checkpoint(study
     assert len(list(done.stage.glob("results/exp/*/checkpoint_*"))) == 9
 
 
+@pytest.mark.extra
 def test_a_function_with_loop_resumes_from_what_gc_has_left(study):
     done = study(trainable="with_loop", faults=[kill_at(2, 3)]).run(KILLED)
     before = len(list(done.stage.glob("results/exp/*/checkpoint_*")))
@@ -87,7 +90,8 @@ def test_under_a_stock_scheduler_a_trial_finds_checkpoints_that_ray_has_forgotte
     ]
 
 
-@pytest.mark.parametrize("how", [pytest.param("resume_errored", marks=pytest.mark.extra), "restart_errored"])
+@pytest.mark.parametrize("how", ["resume_errored", "restart_errored"])
+@pytest.mark.extra
 def test_fail_fast_on_a_passing_error(study, how):
     faults = [{"q": 0, "iteration": 3, "raises": True}]
     done = study(faults=faults, every=1, fail_fast=True, tuner=True, searcher="listed").run()
@@ -117,6 +121,7 @@ def test_a_damaged_journal_is_kept_and_rebuilt_from_the_logs(study):
     assert len(list(journal.parents[1].glob("journal-damaged-*/*.jsonl"))) == 1
 
 
+@pytest.mark.extra
 def test_resumes_that_would_go_wrong_stop_with_a_message_until_they_are_repaired(study):
     done = study(faults=[kill_at(2, 3)], every=1, searcher="listed")
     assert "holds no search to resume" in done.resume(exit_code=1).log
@@ -132,6 +137,7 @@ def test_resumes_that_would_go_wrong_stop_with_a_message_until_they_are_repaired
     done.resume().assert_ends_right(at_most_redone=IN_FLIGHT).assert_searcher_heard_all_once()
 
 
+@pytest.mark.extra
 def test_repair_brings_back_a_missing_snapshot_and_tuner_and_sets_a_damaged_checkpoint_aside(study):
     done = study(faults=[kill_at(0, 7, damage="flip")], every=1, tuner=True).run(KILLED)
     experiment = Path(done.experiment.path)
@@ -184,6 +190,7 @@ def test_a_second_driver_is_refused(study):
     done.wait(first).assert_ends_right(redone=[])
 
 
+@pytest.mark.extra
 def test_a_finished_search_is_extended(study):
     done = study(qs=FOURTEEN, num_samples=9, searcher="listed").run().assert_ends_right()
     done.resume(num_samples=14).assert_ends_right(FOURTEEN_END_AT, redone=[])

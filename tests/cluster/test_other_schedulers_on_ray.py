@@ -24,7 +24,7 @@ def test_the_scheduler_remembers_the_trials_before_a_restart(study, scheduler, e
     assert {severity for _, severity in done.audit()[1]} == {"info"}
 
 
-@pytest.mark.parametrize("synch", [True, False])
+@pytest.mark.parametrize("synch", [True, pytest.param(False, marks=pytest.mark.extra)])
 def test_under_pbt_a_crash_undoes_no_exploit_and_mutations_take_effect(study, synch):
     # Trial 0 is the worse one. The driver dies in its first step after an exploit, its worker in the second.
     first = 4 if synch else 7
