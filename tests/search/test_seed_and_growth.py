@@ -166,7 +166,7 @@ def check_higher_max_t(searches):
 
 
 def test_raising_max_t_trains_the_finalists_on():
-    check_higher_max_t(range(40))
+    check_higher_max_t([*range(40), 139, 607])  # in those two, a finalist's promotions are rebuilt late
 
 
 @pytest.mark.soak

@@ -214,7 +214,9 @@ class HyperBandPolicy(Policy):
 
     def may_go_on_after_ending(self, trial_id: str) -> bool:
         entry, former = self.state.entries[trial_id], self.state.former_max_ts
-        return bool(former) and entry.bracket.spec.times[entry.rung] >= former[0]
+        # In a rebuilt journal, a trial can have scores at rungs that it has yet to be promoted to.
+        highest_rung = max(entry.rung, len(entry.scores) - 1)
+        return bool(former) and entry.bracket.spec.times[highest_rung] >= former[0]
 
     def _without_former_ends(self, log: TrialLog) -> TrialLog:
         """Ray logged a finalist's result at a former `max_t` as `done`, but the trial goes on."""
