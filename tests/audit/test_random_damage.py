@@ -132,6 +132,7 @@ def check_gc_frees_only_what_nothing_needs(folder, flags):
     "seeds",
     [
         range(4),
+        range(198, 199),  # a number in the journal that is not finite
         pytest.param(range(4, 20), marks=pytest.mark.slow),
         pytest.param(range(20, 500), marks=pytest.mark.soak),
         pytest.param(range(500, 1000), marks=pytest.mark.soak),

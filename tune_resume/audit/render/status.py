@@ -1,5 +1,6 @@
 """A search's status as text, and as the object that `--json` prints, whose keys never change."""
 
+import json
 import math
 from contextlib import suppress
 from dataclasses import asdict
@@ -27,8 +28,7 @@ _ERROR, _WARNING = SEVERITY_STYLES["error"], SEVERITY_STYLES["warning"]
 def status_as_json(status: SearchStatus) -> dict[str, Any]:
     journal, leader = status.journal, status.leader
     verdict = journal.search.verdict
-    last_event_at = journal.events[-1].at
-    return {
+    fields = {
         "format": FORMAT,
         "state": status.state,
         "driver": status.driver,
@@ -37,7 +37,7 @@ def status_as_json(status: SearchStatus) -> dict[str, Any]:
         "mode": journal.mode,
         "num_samples": journal.search.num_samples,
         "max_t": journal.search.max_t if isinstance(journal.search, HyperBandState) else None,
-        "last_event_at": last_event_at if last_event_at and math.isfinite(last_event_at) else None,
+        "last_event_at": journal.events[-1].at or None,
         "resumes": _count_resumes(status),
         "leader": asdict(leader) if leader else None,
         "steps_left": status.steps_left,
@@ -50,6 +50,7 @@ def status_as_json(status: SearchStatus) -> dict[str, Any]:
             for name, notes in _notes(status).items()
         },
     }
+    return json.loads(json.dumps(fields), parse_constant=lambda _: None)  # JSON has no NaN and no infinity
 
 
 def print_status(status: SearchStatus) -> None:
