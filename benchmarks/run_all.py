@@ -33,7 +33,7 @@ LIMITS = {
     "search_scaling": 4,
     "search_speed": 9,
     "peers": 22,
-    "search_quality": 4,
+    "search_quality": 8,
     "faults": 8,
     "resume_check": 12,
 }
