@@ -66,14 +66,19 @@ def test_drivers_share_the_budget_until_it_runs_out():
     assert seconds_used(KILLED_AFTER_30_S + OUT_OF_TIME + [Resumed(at=7000), Paused("a", 2, at=7005)]) == 5
 
 
-def test_a_resume_after_a_kill_has_only_the_time_that_was_left():
-    scenario = with_budget(Scenario(), 100)
+def killed_after(used_s, budget_s):
+    scenario = with_budget(Scenario(), budget_s)
     driver = scenario.new_driver()
     driver.start()
     for _ in range(5):
         driver.step()
     records = scenario.storage.journal.records
-    records[0]["at"], records[1]["at"] = 0, 99.5
+    records[0]["at"], records[1]["at"] = 0, used_s
+    return scenario
+
+
+def test_a_resume_after_a_kill_has_only_the_time_that_was_left():
+    scenario = killed_after(99.5, budget_s=100)
     driver = scenario.new_driver()
     driver.start()
     with pytest.raises(DriverEnded):
@@ -83,11 +88,5 @@ def test_a_resume_after_a_kill_has_only_the_time_that_was_left():
 
 
 def test_a_resume_after_a_kill_in_the_grace_has_the_whole_budget():
-    scenario = with_budget(Scenario(), 100)
-    driver = scenario.new_driver()
-    driver.start()
-    for _ in range(5):
-        driver.step()
-    records = scenario.storage.journal.records
-    records[0]["at"], records[1]["at"] = 0, 105
+    scenario = killed_after(105, budget_s=100)
     assert scenario.run().end_at == NINE_END_AT and pauses(scenario) == 0
