@@ -57,7 +57,7 @@ def test_a_transient_error_is_retried_with_growing_pauses(folder, pauses):
 
 
 def test_remote_storage_is_retried_for_longer(folder, pauses):
-    with pytest.raises(StorageUnavailable, match="No checkpoint was marked as corrupt"):
+    with pytest.raises(StorageUnavailable, match="No checkpoint was marked as damaged"):
         folder.with_retries(fail)
     limit_s = local.RETRY_S if folder.backend.has_os_paths else 300
     assert limit_s < sum(pauses) <= limit_s + 5

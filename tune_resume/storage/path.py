@@ -97,7 +97,7 @@ class StoragePath:
                 if time.monotonic() > deadline:
                     raise StorageUnavailable(
                         f"{self} kept failing for {limit_s:g} s: {error}. No checkpoint was marked as "
-                        "corrupt. Check the storage's space, permissions and connection, then resume."
+                        "damaged. Check the storage's space, permissions and connection, then resume."
                     ) from error
                 time.sleep(pause)
                 pause = min(2 * pause, 5.0)

@@ -162,7 +162,7 @@ class BaseLoop:
             only: The names to load. By default, every tracked object, but not `loop.state`.
 
         Raises:
-            CheckpointDamaged: The checkpoint is missing or corrupt.
+            CheckpointDamaged: The checkpoint is missing or damaged.
             StateMismatch: The checkpoint does not fit the tracked objects.
 
         Example:

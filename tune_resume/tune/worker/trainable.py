@@ -96,7 +96,7 @@ class ResumableTrainable(tune.Trainable):
             only: The attributes to load. By default, all that `setup` has made so far.
 
         Raises:
-            CheckpointDamaged: The checkpoint is missing or corrupt.
+            CheckpointDamaged: The checkpoint is missing or damaged.
             StateMismatch: The checkpoint does not fit those attributes.
 
         Example:
@@ -248,7 +248,7 @@ class ResumableTrainable(tune.Trainable):
             checkpoint_path: A local path, a URI, a `tune.Checkpoint`, or what `save` returned.
 
         Raises:
-            CheckpointDamaged: The checkpoint is missing or corrupt. Nothing was loaded.
+            CheckpointDamaged: The checkpoint is missing or damaged. Nothing was loaded.
             StateMismatch: It does not fit what `setup` builds now. Nothing was loaded.
             UnsupportedVersion: A newer release wrote it.
 
