@@ -240,6 +240,9 @@ class Closures(ResumableTrainable):
         rng = random.Random(0)
         self.noise = lambda: rng.random()
         self.draw = functools.partial(np.random.Generator.random, np.random.default_rng(0))
+        self.in_c = functools.partial(random.Random(1).random)
+        bits = random.Random(2).getrandbits
+        self.bits = lambda: bits(32)
 
     def step(self):
-        return {"value": (self.noise(), self.draw())}
+        return {"value": (self.noise(), self.draw(), self.in_c(), self.bits())}

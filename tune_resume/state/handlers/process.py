@@ -139,6 +139,11 @@ class NamedHandler(KeepLiveHandler):
         return context.resolved(context.node["name"]) if context.live is ABSENT else context.live
 
 
+def _is_bound(method: Any) -> bool:
+    """A function that is written in C has its module, or None, as `__self__`."""
+    return method.__self__ is not None and not isinstance(method.__self__, types.ModuleType)
+
+
 class MethodHandler(Handler):
     """A bound method, which is stored as its object and its name."""
 
@@ -147,8 +152,7 @@ class MethodHandler(Handler):
     stateless = True
 
     def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
-        is_bound = obj.__self__ is not None and not isinstance(obj.__self__, types.ModuleType)
-        if is_bound and getattr(obj.__self__, getattr(obj, "__name__", ""), None) == obj:
+        if _is_bound(obj) and getattr(obj.__self__, getattr(obj, "__name__", ""), None) == obj:
             return self
         return NAMED.refine(obj, from_setup, context)
 
@@ -157,7 +161,7 @@ class MethodHandler(Handler):
         return {".__self__": obj.__self__}, []
 
     def children(self, obj: Any) -> list[Any]:
-        return [obj.__self__] if type(obj) is types.MethodType else []
+        return [obj.__self__] if _is_bound(obj) else []
 
     def pickle_by_reference(self, obj: Any, context: SaveContext) -> bool:
         return NAMED.pickle_by_reference(obj, context)
