@@ -32,10 +32,10 @@ def observations(results, attributes=None, seconds=(0, 0, 0, 0)):
     return found
 
 
-def verdict_on(results, attributes=None, read_checkpoint=True, metric="loss", **options):
+def verdict_on(results, attributes=None, read_checkpoint=True, metric="loss", tolerance=None, **options):
     before, a, b, c = observations(results, attributes, **options)
     resumed = iter([Run([b], read_checkpoint), Run([c], read_checkpoint)])
-    return judge(Run([before, a]), lambda: next(resumed), 1, Rules(metric))
+    return judge(Run([before, a]), lambda: next(resumed), 1, Rules(metric, tolerance))
 
 
 def test_a_second_process_is_started_only_for_a_difference_that_could_count():
@@ -73,6 +73,13 @@ def test_what_describes_the_process_raises_no_alarm_and_hides_no_loss(name):
     for loss in (LOST, (1.0, 0.5, 1.0, 1.0), (4, 2, 3, 3)):
         verdict = verdict_on({"loss": loss, **extra})
         assert verdict.outcome == "differs" and f"  {name}:" not in verdict.message
+
+
+@pytest.mark.parametrize("name", ["eta", "speed", "env.time", "memory", "calls"])
+def test_with_a_tolerance_a_name_excuses_only_what_no_two_runs_agree_on(name):
+    lost, seconds = (0.5, 0.25, 0.5, 0.5), (0.01, 0.01, 0.01, 0.01)
+    assert verdict_on({"loss": EXACT}, {name: lost}, tolerance=0, seconds=seconds).outcome == "differs"
+    assert verdict_on({"loss": EXACT}, {name: TIMING}, tolerance=0, seconds=seconds).outcome == "verified"
 
 
 def test_a_rounded_timing_under_any_name_is_known_by_the_steps_own_time():

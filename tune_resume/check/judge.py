@@ -121,7 +121,9 @@ class StepComparison:
             return before.digest != a.digest  # else it is a generator that the step does not use
         if a.is_array or self._is_metric(difference):
             return not (difference.noise and names.describes_the_process(name))
-        if names.describes_the_process(name) or self._follows_the_clock(difference):
+        # With a tolerance, the name alone is not enough: `eta` may be a learning rate, `time` a simulation's.
+        may_go_by_name = difference.noise or self._rules.tolerance is None
+        if (may_go_by_name and names.describes_the_process(name)) or self._follows_the_clock(difference):
             return False
         if a.numbers is None and difference.noise:
             return False  # text that differs in every run: a path or an id

@@ -35,7 +35,9 @@ _QUALITY = _any_word(
     r"acc|accuracy|grad|norm",
 )
 _COARSE = _any_word(r"acc|accuracy|f1|precision|recall|auc|auroc|top ?\d|best|min|max")
-_SCHEDULED = _any_word(r"lrs?|rate|eps|epsilon|temp|temperature|alpha|beta|sigma|momentum|decay|weight|scale")
+_SCHEDULED = _any_word(
+    r"lrs?|eta|rate|eps|epsilon|temp|temperature|alpha|beta|sigma|momentum|decay|weight|scale"
+)
 _COUNTER = re.compile(r"(^| )(epochs?|steps?|iter|iterations?|rounds?)$")
 
 
