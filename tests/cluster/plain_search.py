@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import ray
 from ray import tune
+from ray.tune.search import BasicVariantGenerator
 from ray.tune.stopper import MaximumIterationStopper
 
 from tune_resume import ResumableTrainable, SafeBOHB
@@ -45,6 +46,10 @@ def searcher_and_space(name):
         from ray.tune.search.optuna import OptunaSearch
 
         return OptunaSearch(sampler=TPESampler(seed=0, n_startup_trials=3)), tune.uniform(0, 1)
+    if name == "random":
+        return name, tune.uniform(0, 1)
+    if name == "BasicVariantGenerator":
+        return BasicVariantGenerator(max_concurrent=2), tune.uniform(0, 1)
     return None, tune.sample_from(lambda: np.random.rand()) if name == "sample_from" else tune.uniform(0, 1)
 
 

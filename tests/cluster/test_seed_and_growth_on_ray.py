@@ -58,6 +58,22 @@ def test_kills_more_workers_and_growth_give_the_undisturbed_search(sampler, run,
 
 
 @pytest.mark.extra
+@pytest.mark.parametrize(
+    ("entry", "sampler", "said"),
+    [
+        ("Tuner", "random", "are sampled at random"),
+        ("tune.run", "BasicVariantGenerator", "are sampled at random"),
+        ("Tuner", "built in", "come from BOHB's model"),
+        ("tune.run", "built in", "come from BOHB's model"),
+    ],
+)
+def test_the_model_is_used_unless_the_user_gave_a_searcher(entry, sampler, said, run, tmp_path):
+    options = {"max_concurrent_trials": 1} if sampler == "built in" else {}
+    run(tmp_path, entry=entry, sampler=sampler, num_samples=1, max_t=1, **options)
+    assert f"Configurations {said}" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.extra
 def test_a_tuner_search_goes_on_to_a_higher_max_t(run, tmp_path, capsys):
     options = {"sampler": "built in", "num_samples": 5}
     short = run(tmp_path, entry="Tuner", stop={"training_iteration": 3}, **options)

@@ -20,7 +20,11 @@ from tune_resume.tune.driver.suggester import Suggester
 from tune_resume.tune.private import time_budget
 from tune_resume.tune.private.controller import Controller, unwrap
 from tune_resume.tune.private.globs import escape_folder_names
-from tune_resume.tune.private.run_arguments import is_loading_snapshot, search_algorithm_of_run
+from tune_resume.tune.private.run_arguments import (
+    is_loading_snapshot,
+    search_algorithm_of_run,
+    was_given_a_searcher,
+)
 from tune_resume.tune.private.searchers import concurrency_cap
 
 
@@ -102,7 +106,8 @@ class BaseScheduler(TrialScheduler):
 
     def _prepare_suggester(self, algorithm: Any) -> None:
         if algorithm is not None:
-            self._suggester = Suggester(algorithm, self._seed, wants_model=self._sampler == "bohb")
+            wants_model = self._sampler == "bohb" and not was_given_a_searcher()
+            self._suggester = Suggester(algorithm, self._seed, wants_model)
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         if self._run is None or self._run.controller.tune_controller is not unwrap(tune_controller):

@@ -39,6 +39,7 @@ SESSION_MODULE = "ray.train._internal.session"
 SNAPSHOT_MANAGER = "ray.tune.execution.experiment_state:_ExperimentCheckpointManager"
 TRAINABLE = "ray.tune:Trainable"
 TRIAL_CHECKPOINTS = "ray.train._internal.checkpoint_manager:_CheckpointManager"
+TUNER = "ray.tune.impl.tuner_internal:TunerInternal"
 VARIANT_GENERATOR = "ray.tune.search:BasicVariantGenerator"
 
 _RESTORE_COUNTER = "restores a counter from the checkpoint, since Ray's records can be stale"
@@ -75,6 +76,7 @@ DRIVER_NAMES = (
     PrivateName(RUN, "experiments", "is the local variable that holds today's num_samples"),
     PrivateName(RUN, "search_alg", "is the local variable whose first suggestion is seeded"),
     PrivateName(RUN, "placeholder_resolvers", "names a changed object in the space", required=False),
+    PrivateName(TUNER, "_tune_config", 'tells search_alg="random" from no searcher', required=False),
     PrivateName(CONTROLLER, "_callbacks", "adds a callback, which hears more than a scheduler does"),
     PrivateName("ray.tune.callback:CallbackList", "_callbacks", "puts that callback after the loggers"),
     PrivateName(CONTROLLER, "_search_alg", "routes results to the searcher, once each"),

@@ -65,6 +65,16 @@ def search_algorithm_of_run() -> Any:
     return next((frame.f_locals.get("search_alg") for frame in ray_frames("run")), None)
 
 
+def was_given_a_searcher() -> bool:
+    """`tune.run` replaces None by a random sampler, so there the user's own shows only by its cap."""
+    tuner = next((frame.f_locals.get("self") for frame in ray_frames("fit")), None)
+    if tune_config := getattr(tuner, "_tune_config", None):
+        return bool(tune_config.search_alg)
+    variables: Mapping[str, Any] = next((frame.f_locals for frame in ray_frames("run")), {})
+    own_cap = getattr(variables.get("search_alg"), "max_concurrent", 0)
+    return own_cap != (variables.get("max_concurrent_trials") or 0)
+
+
 def is_loading_snapshot() -> bool:
     """Whether the caller is inside `TuneController.resume`."""
     return next(ray_frames("resume"), None) is not None
