@@ -1,5 +1,7 @@
 """Mistakes with `Loop` that would give a wrong number in silence, and the way out that each message names."""
 
+import random
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tune_resume import CannotResume, CheckpointDamaged, Loop, StateMismatch, UnsavableState, load
+from tune_resume import CannotResume, CheckpointDamaged, Loop, StateMismatch, UnsavableState, batches, load
 from tune_resume.checkpoint.manifest import read_manifest
 from tune_resume.storage.path import StoragePath
 
@@ -92,6 +94,101 @@ def test_an_untracked_optimizer_or_scheduler_is_named(tmp_path, warned):
     assert warned() == ""
 
 
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: np.random.default_rng(0), lambda rng: rng.random()),
+        (lambda: np.random.RandomState(0), lambda rng: rng.rand()),
+        (lambda: random.Random(0), lambda rng: rng.random()),
+        (lambda: batches([1, 2, 3]), next),
+        (lambda: pytest.importorskip("torch").Generator(), lambda rng: rng.manual_seed(rng.seed())),
+        (lambda: pytest.importorskip("torch").nn.Linear(1, 1), lambda net: net.reset_parameters()),
+    ],
+    ids=["Generator", "RandomState", "Random", "batches", "torch.Generator", "module"],
+)
+def test_an_untracked_object_that_a_step_changes_is_named(tmp_path, warned, make, change):
+    def train(folder, tracked=False, **options):
+        loop, used, unused = Loop(tmp_path / folder, **options), make(), make()
+        holder = SimpleNamespace(used=used, unused=unused)
+        if tracked:
+            loop.track(holder=holder)
+        for _ in loop.steps(2):
+            change(used)
+
+    train("untracked")
+    assert re.findall(r"A step has changed (\S+),", warned()) == ["used"]
+    train("tracked", tracked=True)
+    train("accepted", not_saved=["used"])
+    assert warned() == ""
+
+
+def test_a_wrapper_of_a_tracked_model_and_the_global_generators_are_not_untracked(tmp_path, warned):
+    torch = pytest.importorskip("torch")
+    loop = Loop(tmp_path, model=(model := torch.nn.Linear(1, 1)))
+    wrapper, lazy = torch.nn.Sequential(model), torch.nn.LazyLinear(1)
+    in_torch, in_numpy = torch.manual_seed(0), np.random.mtrand._rand
+    for _ in loop.steps(2):
+        wrapper[0].reset_parameters()
+        torch.rand(1, generator=in_torch), in_numpy.rand(), lazy.eval()
+    assert warned() == ""
+
+
+def decay(settings):
+    settings["lr"] *= 0.1
+
+
+@pytest.mark.parametrize("stops_at", [2, 3])
+@pytest.mark.parametrize(
+    ("between", "changed"),
+    [
+        (decay, "settings.lr"),
+        (lambda settings: settings["weights"].fill(0), "settings.weights"),
+        (lambda settings: np.random.rand(), "the global random generators"),
+        (lambda settings: settings.update(lr=0.5), None),
+    ],
+    ids=["decay", "array", "draw", "repeatable"],
+)
+def test_code_between_two_phases_is_exact_or_named(tmp_path, warned, between, changed, stops_at):
+    def train(folder, steps, guarded=False):
+        loop = Loop(tmp_path / folder, settings=(settings := {"lr": 1.0, "weights": np.zeros(2)}))
+        for _ in loop.steps(2):
+            settings["weights"] += settings["lr"] * np.random.rand(2)
+        if not guarded or loop.iteration == 2:
+            between(settings)
+        for _ in loop.steps(steps):
+            settings["weights"] += settings["lr"] * np.random.rand(2)
+        return settings["weights"].tolist()
+
+    straight = train("straight", 5)
+    train("guarded", stops_at, guarded=True)
+    assert (train("guarded", 5, guarded=True), warned()) == (straight, "")
+    train("resumed", stops_at)
+    if changed and stops_at == 3:
+        assert train("resumed", 5) != straight
+        assert f"between the restore and step 3 has changed {changed}." in warned()
+    else:
+        assert (train("resumed", 5), warned()) == (straight, "")
+
+
+def test_a_draw_after_an_explicit_restore_is_named_at_a_resume(tmp_path, warned):
+    def train(steps):
+        (loop := Loop(tmp_path)).restore()
+        random.random()
+        list(loop.steps(steps))
+        return warned()
+
+    assert train(2) == "" and "step 2 has changed the global random generators" in train(4)
+
+
+def test_a_batch_that_is_taken_before_its_step_is_named_at_a_resume(tmp_path, warned):
+    def train(steps):
+        loop = Loop(tmp_path, data=(data := batches([1, 2, 3])))
+        list(zip(data, loop.steps(steps), strict=False))
+        return warned()
+
+    assert train(2) == "" and "A batch was taken from data before the restore" in train(4)
+
+
 def test_another_seed_or_config_on_an_old_folder_is_named(tmp_path, warned):
     def run(folder="a", **options):
         return list(Loop(tmp_path / folder, **options).steps(2))
@@ -151,6 +248,33 @@ def test_what_is_changed_after_an_exception_and_a_restore_stays(tmp_path):
     seen.append("changed")
     seen.extend(loop.steps(3))
     assert seen == [0, 1, "changed", 1, 2]
+
+
+@pytest.mark.parametrize("every_s", [None, 1e-9])
+def test_a_retry_that_changes_a_tracked_object_gets_past_the_step(tmp_path, warned, every_s):
+    loop = Loop(tmp_path, save_every_s=every_s, settings=(settings := {"batch": 64}), seen=(seen := []))
+    for _ in range(4):
+        try:
+            for step in loop.steps(3):
+                if step and settings["batch"] > 16:
+                    raise MemoryError
+                seen.append(settings["batch"])
+        except MemoryError:
+            settings["batch"] //= 2
+    assert seen == [64, 16, 16]
+    assert "Step 1 did not reach the end" in warned()
+
+
+def test_restore_undoes_a_step_however_often_it_raises(tmp_path):
+    loop = Loop(tmp_path, seen=(seen := []))
+    for attempt in range(4):
+        loop.restore()
+        with suppress(ConnectionError):
+            for step in loop.steps(3):
+                seen.append(step)
+                if step == 1 and attempt < 3:
+                    raise ConnectionError
+    assert seen == [0, 1, 2]
 
 
 def test_an_exception_with_no_checkpoint_to_go_back_to_is_a_warning(tmp_path, warned):

@@ -1,5 +1,6 @@
 """All of `Loop` that needs no Ray. `tune_resume/loop.py` connects it to Ray."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -14,6 +15,7 @@ from tune_resume.state.paths import as_names
 from tune_resume.state.registry import can_restore_in_place
 from tune_resume.state.remote import Remote
 from tune_resume.state.rng import end_step, seed_everything
+from tune_resume.state.save.walk import Walk
 from tune_resume.state.tracker import LiveState
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
@@ -21,11 +23,13 @@ from tune_resume.trial import frames, provenance
 from tune_resume.trial.checkpointer import TrialCheckpointer
 from tune_resume.trial.loader import StartingPoint
 from tune_resume.trial.loop_source import LoopSource
+from tune_resume.trial.outside_steps import ChangesAfterRestore, early_batch_warnings
 from tune_resume.trial.progress import Progress
 from tune_resume.trial.results import with_plain_numbers
 from tune_resume.trial.seeds import choose_seed, requested_seed
 from tune_resume.trial.source import TrialInfo
 from tune_resume.trial.untracked import ReboundVariables, UntrackedOptimizers
+from tune_resume.trial.untracked_changes import UntrackedChanges
 
 SAVE_EVERY_S_WITHOUT_REPORTS = 300.0  # inside Tune, for steps that report nothing
 
@@ -97,9 +101,11 @@ class BaseLoop:
         self._progress = Progress()
         self._step_metrics: dict[str, Any] | None = None  # what the current step has reported
         self._open_step: OpenStep | None = None
+        self._undone_step: int | None = None  # the last one that raised and was undone
         self._has_checked_state = False
         self._rebound = ReboundVariables()
-        self._optimizers = UntrackedOptimizers()
+        self._untracked = (UntrackedOptimizers(), UntrackedChanges())
+        self._after_restore = ChangesAfterRestore(self._walk)
         self._requested_seed = requested_seed(trial.config, seed)
 
         chosen_seed = self._checkpointer.likely_seed(self._rays_checkpoint)
@@ -111,6 +117,9 @@ class BaseLoop:
 
     def _new_checkpointer(self) -> TrialCheckpointer:
         return TrialCheckpointer(self._source, self._trial)
+
+    def _walk(self) -> Walk:
+        return self._source.state.walk(self._source.roots())
 
     @property
     def iteration(self) -> int:
@@ -205,6 +214,7 @@ class BaseLoop:
             self._undo_step_that_raised()
             return source.restored_folder
         source.state.note_setup(source.roots())
+        early_batches = early_batch_warnings(source.objects)
         self._progress = checkpointer.resume(self._rays_checkpoint) or Progress()
         if deferred := checkpointer.deferred_initialize:
             checkpointer.initialize_from(deferred)
@@ -213,7 +223,13 @@ class BaseLoop:
             checkpointer.expect_to_be_the_only_writer()
         self._warn_about_checkpoint()
         self._rebound.watch(source.objects)
-        self._optimizers.watch(lambda: source.state.walk(source.roots()).numbers, self._not_saved)
+        saved_ids = functools.cache(lambda: self._walk().numbers)
+        for untracked in self._untracked:
+            untracked.watch(saved_ids, self._not_saved)
+        if self.iteration:
+            self._after_restore.on_resumed()
+            for warning in early_batches:
+                logger.warning("%s", warning)
         unreported = checkpointer.unreported_result
         if self._tune_trial and unreported:
             result = checkpointer.add_result_keys(unreported.result, redelivered=True)
@@ -224,7 +240,8 @@ class BaseLoop:
         """Restore, then yield the numbers of the steps that are left. Use it in place of `range`.
 
         A step is saved when the body of the `for` loop ends. One that ends in `break` or an exception
-        is not saved. After an exception, calling this again goes back to the newest checkpoint.
+        is not saved. After an exception, calling this again goes back to the newest checkpoint, once
+        for each step.
 
         Args:
             count: The total number of steps, counting those before a resume. None means no limit.
@@ -248,8 +265,14 @@ class BaseLoop:
         own_folder = None if self._tune_trial else self._trial.folder
         if own_folder:
             self._lease.refuse_if_held(own_folder)
-        self.restore()
+        # Undoing a step again could go on for ever: it also undoes what the retry changed to get past it.
+        if self._undone_step != self.iteration:
+            self.restore()
         self._checkpointer.remove_leftovers()
+        if count is not None and self.iteration > count:
+            self._after_restore.on_earlier_phase()
+        elif warning := self._after_restore.warning(self.iteration):
+            logger.warning("%s", warning)
         if count is not None and self.iteration >= count:
             if self._open_step is None:  # a half-done step must not be saved
                 self._save_unsaved_steps()
@@ -258,8 +281,8 @@ class BaseLoop:
             logger.warning(
                 "Step %d did not reach the end of the loop's body. It runs again, on top of what it has "
                 "changed already, so a resumed run may give other numbers. After a break, call "
-                "loop.report(...) to count the step as done. After an exception, build the objects and the "
-                "Loop anew.",
+                "loop.report(...) to count the step as done. After an exception, call loop.restore(), or "
+                "build the objects and the Loop anew if there is no checkpoint yet.",
                 self.iteration,
             )
         with ExitStack() as stack:
@@ -353,7 +376,7 @@ class BaseLoop:
         progress = self._checkpointer.resume(self._rays_checkpoint)
         if progress is None:  # none is intact
             return
-        self._progress, self._open_step = progress, None
+        self._progress, self._open_step, self._undone_step = progress, None, raised_in
         self.state.update(set_since)
         if not self._tune_trial:
             self._checkpointer.expect_to_be_the_only_writer()
@@ -387,13 +410,15 @@ class BaseLoop:
     def _warn_about_untracked(self) -> None:
         warnings = self._rebound.new_warnings(self._source.objects)
         if self._source.reported_folder is None:  # a framework's own checkpoint holds its optimizers
-            warnings += self._optimizers.new_warnings()
+            for untracked in self._untracked:
+                warnings += untracked.new_warnings()
         for warning in warnings:
             logger.warning("%s", warning)
         self._checkpointer.warnings += warnings
 
     def _end_step(self) -> None:
         end_step()
+        self._after_restore.forget()
         iteration = self.iteration + 1
         result = None if self._step_metrics is None else self._take_result(iteration)
         self._progress = Progress(iteration, result=result)

@@ -1,0 +1,98 @@
+"""Notices a random generator, a `batches` or a torch module that steps change and a `Loop` does not save.
+
+It is only a warning, since the user's code may save it in some other way, or reset it in each step.
+"""
+
+import pickle
+import random
+import sys
+import weakref
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tune_resume.state.names import class_name
+from tune_resume.trial.frames import Variable, callers_variables
+
+Mark = Callable[[], object]  # gives a value that changes when its object does, or None if that is gone
+
+
+class UntrackedChanges:
+    def __init__(self) -> None:
+        self._suspects: dict[str, tuple[Mark, object]] = {}  # by variable, with the first mark
+
+    def watch(self, saved_ids: Callable[[], Collection[int]], not_saved: Collection[str]) -> None:
+        """Call it before the first step: one that a step makes for itself carries nothing over."""
+        variables = callers_variables()
+        found = [(variable, value) for variable, value in variables if _may_hold_state(variable, value)]
+        saved = saved_ids() if found else ()
+        # A saved object may hold one inside its pickle or its `state_dict`.
+        owners = {
+            variable.name
+            for variable, value in variables
+            if variable.attribute is None and (id(value) in saved or variable.name in not_saved)
+        }
+        passed = {id(value) for each, value in found if each.name in owners or str(each) in not_saved}
+        self._suspects = {}
+        for variable, value in sorted(found, key=lambda pair: len(str(pair[0]))):
+            if id(value) not in saved and id(value) not in passed:
+                passed.add(id(value))
+                mark = _mark_of(value, saved)
+                self._suspects[str(variable)] = (mark, mark())
+
+    def new_warnings(self) -> list[str]:
+        changed = [name for name, (mark, first) in self._suspects.items() if mark() not in (first, None)]
+        for name in changed:
+            del self._suspects[name]
+        return [
+            f"A step has changed {name}, which is not tracked, so a resume starts it anew and may give other "
+            f"numbers. Add loop.track({name.rpartition('.')[2]}={name}), or list {name!r} in not_saved."
+            for name in changed
+        ]
+
+
+def _may_hold_state(variable: Variable, value: Any) -> bool:
+    if variable.name.startswith("_") or (variable.attribute or "").startswith("_"):
+        return False  # a library's own, or a notebook's earlier output
+    if type(value) in (random.Random, np.random.RandomState):
+        global_functions: list[Any] = [random.random, np.random.rand]
+        return all(value is not function.__self__ for function in global_functions)
+    if type(value) is np.random.Generator or is_batches(value):
+        return True
+    torch = sys.modules.get("torch")
+    if torch and type(value) is torch.Generator:
+        return value is not torch.default_generator
+    return torch is not None and issubclass(type(value), torch.nn.Module)
+
+
+def _mark_of(value: Any, saved_ids: Collection[int]) -> Mark:
+    if type(value) in (random.Random, np.random.RandomState, np.random.Generator):
+        return partial(pickle.dumps, value)
+    if is_batches(value):
+        reference = weakref.ref(value)
+        return lambda: reference() and position_of(reference())
+    if type(value) is sys.modules["torch"].Generator:
+        return lambda: value.get_state().numpy().tobytes()
+    # A wrapper, such as `torch.compile`'s, has only the saved model's weights.
+    weights = (weight for weight in (*value.parameters(), *value.buffers()) if id(weight) not in saved_ids)
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+    return partial(_versions, [weakref.ref(w) for w in weights if not is_lazy(w) and not w.is_inference()])
+
+
+def is_batches(value: Any) -> bool:
+    return class_name(type(value)) == "tune_resume.data.endless:Batches"
+
+
+def position_of(batches: Any) -> tuple[int, ...]:
+    """Its epoch and its batch in that. Empty before the first batch."""
+    cursor = batches.__getstate__()["cursor"]
+    return (cursor["epoch"], cursor["position"]) if cursor else ()
+
+
+def _versions(references: "list[weakref.ref[Any]]") -> object:
+    """torch counts the changes that are made to a tensor in place."""
+    weights = [reference() for reference in references]
+    versions = [weight._version for weight in weights if weight is not None]
+    return versions if len(versions) == len(weights) else None
