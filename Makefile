@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 LOCAL = $(BIN)/python examples/local_ray.py
-# Pinned so that the figures can be repeated. The package itself takes any torch, or none.
+# Pinned so that the figures can be repeated. The package itself takes torch 2.3 or later, or none.
 TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
 AZURITE = .tools/azurite/node_modules/.bin/azurite-blob

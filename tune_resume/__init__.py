@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tune_resume.tune.driver.schedulers import SafeBOHB, SafeHyperBand, SafeScheduler
     from tune_resume.tune.worker.trainable import ResumableTrainable
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The module of each name that is imported on first use, so that `import tune_resume` loads neither Ray
 # nor torch.
