@@ -1,5 +1,6 @@
 """The adapter for torch tensors."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -40,6 +41,38 @@ def _over_memory(tensor: Array, **layout: Any) -> np.ndarray:
     # Not `Tensor.numpy()`, after which the tensor can never be resized.
     interface = {"data": (tensor.data_ptr(), False), "version": 3, **layout}
     return np.asarray(SimpleNamespace(__array_interface__=interface, kept_alive=tensor.untyped_storage()))
+
+
+def unusual_strides(tensor: Array) -> list[int] | None:
+    """In bytes. None if the tensor is laid out as a new one of its shape would be."""
+    strides, shape = tensor.stride(), tensor.shape
+    if tensor.is_contiguous():
+        # A 1x1 convolution's weight is contiguous in `channels_last` too, and yet picks other kernels.
+        if len(shape) < 4 or not tensor.numel():
+            return None
+        if all(stride == math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides)):
+            return None
+    return [stride * tensor.itemsize for stride in strides]
+
+
+class Place:
+    """Where a tensor's elements are now. It does not keep that memory alive."""
+
+    def __init__(self, tensor: Array) -> None:
+        from torch.multiprocessing.reductions import StorageWeakRef
+
+        self._storage = StorageWeakRef(tensor.untyped_storage())  # so that no later storage gets its id
+        self._offset, self._strides = tensor.storage_offset(), unusual_strides(tensor)
+        self._address = tensor.data_ptr() if tensor.is_cpu else None
+
+    def holds(self, tensor: Array) -> bool:
+        if unusual_strides(tensor) != self._strides:
+            return False
+        storage = tensor.untyped_storage()
+        if storage._cdata == self._storage.cdata:
+            return bool(tensor.storage_offset() == self._offset)
+        # Each `torch.from_numpy` makes another storage, which cannot be resized, over the same memory.
+        return tensor.is_cpu and not storage.resizable() and tensor.data_ptr() == self._address
 
 
 class TorchArrays(StackableArrayLibrary):

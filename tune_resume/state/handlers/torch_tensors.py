@@ -7,7 +7,14 @@ from typing import Any
 from tune_resume.state import gradients
 from tune_resume.state.arrays.base import MAX_STACKED_BYTES, Array
 from tune_resume.state.arrays.safetensors import fingerprint
-from tune_resume.state.arrays.torch_arrays import TORCH, is_in_host_memory, own_elements, own_memory
+from tune_resume.state.arrays.torch_arrays import (
+    TORCH,
+    Place,
+    is_in_host_memory,
+    own_elements,
+    own_memory,
+    unusual_strides,
+)
 from tune_resume.state.arrays.torch_devices import available_device
 from tune_resume.state.format.document import Node
 from tune_resume.state.handlers import torch_shards
@@ -66,8 +73,13 @@ class TensorHandler(Handler):
         if torch.nn.parameter.is_lazy(obj):
             return {}, []
         node["shape"] = list(obj.shape)
-        if not obj.is_contiguous():  # the layout decides which kernels run, and so the rounding
-            node["strides"] = [stride * obj.itemsize for stride in obj.stride()]
+        if strides := unusual_strides(obj):  # the layout decides which kernels run, and so the rounding
+            node["strides"] = strides
+        places = context.memo.setdefault(id(self), {})  # of setup's tensors, by id
+        if context.at_setup:
+            places[id(obj)] = Place(obj)
+        elif "origin" in node and not (id(obj) in places and places[id(obj)].holds(obj)):
+            node["rebound"] = True  # as by `weight.data = ...`
         return _describe_parts(obj, node), [obj]
 
     def column_key(self, obj: Any, context: SaveContext) -> tuple[Any, ...] | None:
@@ -114,7 +126,9 @@ class TensorHandler(Handler):
                 device = live.device
             same_type = keep_live or live.dtype == dtype
             fits = same_type and (live.shape, live.device) == (shape, device)
-            fits = fits and not context.stopped_being_view()
+            # Memory that training left may be another's now, as the data's is after `Parameter(data[:3])`.
+            left_its_memory = context.stopped_being_view() or ("rebound" in node and not keep_live)
+            fits = fits and not left_its_memory
 
         if "view" in node:
             saved = _view_of(context.view_base(), shape, node["view"], dtype.itemsize)

@@ -21,10 +21,11 @@ def mark_views(nodes: list[Node], arrays: dict[int, list[Array]]) -> None:
     """Give each view's node a "view" field, and remove its array from `arrays`."""
 
     def bases_first(span: _Span) -> tuple[object, ...]:
-        # Of equal spans, prefer a contiguous array, then one in a model, then one that setup built.
+        # Of equal spans, prefer a contiguous array, then one in a model, then one that setup built,
+        # then one that is still in setup's memory.
         node = nodes[span.number]
         preference = (not span.layout.contiguous, "in_model" not in node, "origin" not in node)
-        return span.group, span.start, -span.end, preference, span.number
+        return span.group, span.start, -span.end, preference, "rebound" in node, span.number
 
     base = None
     for span in sorted(_spans(nodes, arrays), key=bases_first):

@@ -1,0 +1,133 @@
+"""Things that a step does to torch's objects, each compared with an unbroken run."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tune_resume import load
+from tune_resume.state.format.listing import list_contents
+
+STEPS = 4
+
+
+@pytest.fixture
+def compare(trial):
+    """A program returns what to track, and a step that returns tensors. It is resumed after every step."""
+
+    def start(program):
+        steps = []
+
+        def setup():
+            roots, step = program()
+            steps.append(step)
+            return roots
+
+        return trial(setup), steps[0]
+
+    def numbers(step, index):
+        return [tensor.tolist() for tensor in step(index)]
+
+    def compare(program):
+        run, step = start(program)
+        unbroken = [(numbers(step, index), list(list_contents(run.save()))) for index in range(STEPS)]
+        run, step = start(program)
+        for index in range(STEPS):
+            assert (numbers(step, index), list(list_contents(saved := run.save()))) == unbroken[index]
+            run, step = start(program)
+            assert run.restore(saved) == []
+
+    return compare
+
+
+def train(model, opt, inputs):
+    opt.zero_grad()
+    model(inputs).square().mean().backward()
+    opt.step()
+
+
+# Tensors that get other memory
+
+
+@pytest.mark.parametrize("from_numpy", [False, True])
+def test_a_rebound_parameter_leaves_the_data_it_started_in_alone(compare, from_numpy):
+    def program():
+        data = np.random.rand(8, 2) if from_numpy else torch.rand(8, 2)
+        centres = nn.Parameter(torch.as_tensor(data[:3]))
+
+        def step(_):
+            for _ in range(2):  # the second tensor may get the id of the first storage
+                centres.data = centres.data / 2 + float(data.mean())
+            return [centres, data]
+
+        return {"centres": centres}, step
+
+    compare(program)
+
+
+@pytest.mark.parametrize("change", [torch.t, lambda weight: torch.linalg.qr(weight)[0]], ids=["t", "qr"])
+def test_a_layout_that_training_gave_a_weight_is_kept(compare, change):
+    def program():
+        model = nn.Linear(64, 64)
+        opt = torch.optim.Adam(model.parameters())
+
+        def step(index):
+            if index == 0:
+                model.weight.data = change(model.weight.data)
+            train(model, opt, torch.rand(1, 64))
+            return [model.weight, torch.tensor(model.weight.stride())]
+
+        return {"model": model, "opt": opt}, step
+
+    compare(program)
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_switch_to_channels_last_is_kept(compare, kernel):
+    def program():
+        model = nn.Sequential(nn.Conv2d(3, 8, kernel), nn.BatchNorm2d(8))
+        opt = torch.optim.Adam(model.parameters())
+
+        def step(index):
+            if index == 0:
+                model.to(memory_format=torch.channels_last)
+            train(model, opt, torch.rand(4, 3, 8, 8))
+            return [*model.parameters(), torch.tensor(model[0].weight.stride())]
+
+        return {"model": model, "opt": opt}, step
+
+    compare(program)
+
+
+@pytest.mark.parametrize("how", ["in place", "same slices", "from_numpy", "swapped back", "shared", "tied"])
+def test_memory_that_training_did_not_leave_stays_shared(compare, how):
+    def program():
+        flat = torch.rand(6)  # as a wrapper's buffer, which is not tracked
+        other, weight = nn.Parameter(torch.rand(3)), nn.Parameter(flat[3:])
+
+        def step(_):
+            flat[3:] *= 0.9
+            if how == "same slices":
+                weight.data = flat[3:]
+            elif how == "from_numpy":
+                weight.data = torch.from_numpy(flat.numpy()[3:])
+            elif how == "swapped back":
+                kept, weight.data = weight.data, torch.zeros(3)
+                weight.data = kept
+            elif how == "shared":
+                flat.share_memory_()
+            elif how == "tied":
+                other.data = weight.data
+            return [flat, weight, other]
+
+        return {"other": other, "weight": weight}, step
+
+    compare(program)
+
+
+def test_load_keeps_the_memory_and_layout_of_a_weight_that_was_rebound(trial):
+    run, model = trial(lambda: {"model": nn.Linear(3, 3)}), nn.Linear(3, 3)
+    run["model"].weight.data = torch.rand(3, 3).T
+    before = model.weight.data
+    load(run.save().path, model=model)
+    assert model.weight.is_set_to(before) and torch.equal(before, run["model"].weight)
