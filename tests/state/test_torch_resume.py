@@ -131,3 +131,71 @@ def test_load_keeps_the_memory_and_layout_of_a_weight_that_was_rebound(trial):
     before = model.weight.data
     load(run.save().path, model=model)
     assert model.weight.is_set_to(before) and torch.equal(before, run["model"].weight)
+
+
+# Gradients that a step has used
+
+
+def train_with_clipping(model, part, opt):
+    opt.zero_grad()
+    part(torch.rand(4, 2)).square().mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    opt.step()
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_gradients_that_another_optimizer_left_still_count_in_the_norm(compare, tracked):
+    def program():
+        model = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)])
+        opts = [torch.optim.SGD(part.parameters(), 0.1) for part in model]
+
+        def step(_):
+            for part, opt in zip(model, opts, strict=True):
+                train_with_clipping(model, part, opt)
+            return model.parameters()
+
+        return {"model": model, "opts": opts if tracked else None}, step
+
+    compare(program)
+
+
+def test_gradients_of_a_frozen_backbone_still_count_in_the_norm(compare):
+    def program():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        whole, head = (torch.optim.SGD(part.parameters(), 0.1) for part in (model, model[1]))
+
+        def step(index):
+            model[0].requires_grad_(index < 2)
+            train_with_clipping(model, model, whole if index < 2 else head)
+            return model.parameters()
+
+        return {"model": model, "whole": whole, "head": head}, step
+
+    compare(program)
+
+
+def test_optimizers_that_each_clear_every_gradient_store_none(trial):
+    def setup():
+        model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+        opt, later = torch.optim.Adam(model[1].parameters()), torch.optim.SGD(model.parameters())
+        return {"model": model, "opt": opt, "later": later}
+
+    run = trial(setup)
+    train(run["model"], run["opt"], torch.rand(2))
+    assert not [path for path in list_contents(run.save()) if path.endswith(".grad")]
+
+
+def test_a_used_gradient_that_no_longer_fits_its_weight_is_left_out(compare):
+    def program():
+        weights = [nn.Parameter(torch.rand(2)) for _ in range(2)]
+        opts = [torch.optim.SGD([weight], 0.1) for weight in weights]
+
+        def step(_):
+            for weight, opt in zip(weights, opts, strict=True):
+                train(weight.mul, opt, 2)
+                weight.data = torch.cat([weight.data, torch.rand(1)])
+            return weights
+
+        return {"weights": weights, "opts": opts}, step
+
+    compare(program)

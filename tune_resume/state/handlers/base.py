@@ -13,6 +13,7 @@ import numpy as np
 
 from tune_resume.state.arrays.base import Array, ArrayLibrary
 from tune_resume.state.format.document import Node
+from tune_resume.state.gradients import Leftovers
 from tune_resume.state.names import ABSENT, class_name
 
 # What an object holds, by label. A label is the end of a path: ".name" for an attribute or a string key,
@@ -30,6 +31,7 @@ class SaveContext(Protocol):
 
     at_setup: bool  # this is the walk right after `setup`
     memo: dict[int, Any]  # a handler's own notes by object id, kept from one walk to the next
+    leftovers: Leftovers  # decides which used gradients to save, once the walk has met everything
 
     def handler_for(self, obj: Any) -> Handler:
         """By type alone, before `refine`."""

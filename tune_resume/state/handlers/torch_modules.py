@@ -213,6 +213,10 @@ class OptimizerHandler(AttributesHandler):
         parts.pop(".step", None)  # a scheduler wraps `step`, only to warn about the order of calls
         return parts
 
+    def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
+        context.leftovers.add_optimizer(obj)
+        return super().describe(obj, node, context)
+
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
         super().fill(obj, parts, node)
         # An optimizer that only wraps another may have none of these attributes.

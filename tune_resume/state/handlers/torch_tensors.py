@@ -80,7 +80,7 @@ class TensorHandler(Handler):
             places[id(obj)] = Place(obj)
         elif "origin" in node and not (id(obj) in places and places[id(obj)].holds(obj)):
             node["rebound"] = True  # as by `weight.data = ...`
-        return _describe_parts(obj, node), [obj]
+        return _describe_parts(obj, node, context), [obj]
 
     def column_key(self, obj: Any, context: SaveContext) -> tuple[Any, ...] | None:
         import torch
@@ -199,15 +199,16 @@ class ShardHandler(TensorHandler):
             torch.nn.Parameter if isinstance(obj, torch.nn.Parameter) else torch.Tensor
         )
         node["shard"] = torch_shards.describe_shard(obj)
-        parts = _describe_parts(obj, node)
+        parts = _describe_parts(obj, node, context)
         parts.pop("._is_param", None)  # how torch marks a DTensor as a parameter
         return parts, []
 
 
-def _describe_parts(tensor: Any, node: Node) -> Parts:
+def _describe_parts(tensor: Any, node: Node, context: SaveContext) -> Parts:
     parts = to_parts(vars(tensor))
     if tensor.is_leaf:
         parts[".requires_grad"] = tensor.requires_grad
+        context.leftovers.add_tensor(tensor, node)
         if gradients.is_needed(tensor):
             parts[".grad"] = tensor.grad
             node["unused_grad"] = gradients.is_unused(tensor.grad)

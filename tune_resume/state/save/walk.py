@@ -11,6 +11,7 @@ from tune_resume.state import names, values
 from tune_resume.state.arrays.base import Array
 from tune_resume.state.arrays.torch_devices import wait_for_devices
 from tune_resume.state.format.document import RNG_STATE, ROOTS, Node, join
+from tune_resume.state.gradients import Leftovers
 from tune_resume.state.handlers.base import CannotSave, Handler, Parts
 from tune_resume.state.handlers.containers import ContainerHandler
 from tune_resume.state.handlers.objects import STATE_DICT
@@ -47,6 +48,7 @@ class Walk:
         self.left_out: set[str] = set()  # the names in `not_saved` that were met
         self.at_setup = setup is None
         self.memo: dict[int, Any] = setup.memo if setup else {}
+        self.leftovers = Leftovers()
         self._setup_rows: dict[int, int] = setup.packer.rows if setup else {}
         self._setup_nodes: list[Node] = setup.nodes if setup else []
         self._overrides = overrides or Overrides()
@@ -72,11 +74,18 @@ class Walk:
         self._encode(rng_state, "<generators>")
         if setup:
             self.nodes[ROOTS]["origin"] = ROOTS
-        while queue := self._first or self._normal or self._long or self._last:
-            self._expand(*queue.popleft())
+        self._expand_all()
+        for node, gradient in self.leftovers.needed() if setup else ():
+            if (path := join(node["path"], ".grad")) not in self._skipped_paths:
+                node["parts"][".grad"] = self._encode(gradient, path)
+        self._expand_all()
         self.packer.release()
         mark_views(self.nodes, self.arrays)
         wait_for_devices()  # copies that the handlers made, which other threads will read
+
+    def _expand_all(self) -> None:
+        while queue := self._first or self._normal or self._long or self._last:
+            self._expand(*queue.popleft())
 
     def _encode(self, obj: Any, path: str, in_model: bool = False) -> Any:
         """What stands for `obj` in its parent's node: a plain value, `[node number]` or `{"row": n}`."""
