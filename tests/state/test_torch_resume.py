@@ -199,3 +199,81 @@ def test_a_used_gradient_that_no_longer_fits_its_weight_is_left_out(compare):
         return {"weights": weights, "opts": opts}, step
 
     compare(program)
+
+
+# TorchScript
+
+
+class Annealed(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.layer, self.unused = nn.Linear(2, 1), nn.GRU(2, 2)
+        self.temperature, self.calls, self.mean = 1.0, [0], torch.zeros(1)
+        self.scales, self.mask = [scale], torch.ones(1)
+
+    def forward(self, inputs):
+        self.calls.append(len(self.calls))
+        self.mean.add_(inputs.mean())
+        return self.scales[0] * self.mask * self.layer(inputs) / self.temperature + self.mean + self.calls[-1]
+
+
+def test_attributes_of_a_scripted_module_are_restored(compare):
+    def program():
+        model = torch.jit.script(nn.Sequential(Annealed()))
+        opt, (inner,) = torch.optim.SGD(model.parameters(), 0.01), model.children()
+
+        def step(_):
+            with torch.jit.optimized_execution(False):
+                train(model, opt, torch.rand(2))
+            inner.temperature *= 0.9
+            model.steps = getattr(model, "steps", 0) + 1  # which only Python knows
+            return [*model.parameters(), torch.tensor(model.steps)]
+
+        return {"model": model, "opt": opt}, step
+
+    compare(program)
+
+
+def test_unchanged_attributes_of_a_scripted_module_follow_a_new_config(trial):
+    def setup(config):
+        return {"model": torch.jit.script(Annealed(config["scale"]))}
+
+    first, second = trial(setup, {"scale": 1.0}), trial(setup, {"scale": 2.0})
+    first["model"].temperature = 0.5
+    second.restore(first.save())
+    assert (second["model"].temperature, second["model"].scales) == (0.5, [2.0])
+
+
+def scripted_network():
+    class Network(nn.Sequential):  # a new class shares no compiled code, as in a new process
+        pass
+
+    return torch.jit.script(Network(nn.Linear(8, 16), nn.GELU(), nn.Tanh(), nn.Linear(16, 1)))
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_resume_warns_once_that_scripted_code_is_optimized_again(trial, calls):
+    def setup():
+        return {"actor": scripted_network(), "critic": scripted_network()}
+
+    run = trial(setup)
+    for name in ["actor", "critic"] * calls:
+        run[name](torch.rand(4, 8))
+    (warning,) = trial(setup).restore(saved := run.save())
+    assert "torch.jit.optimized_execution(False)" in warning
+    assert trial(setup).restore(saved, only=["actor"]) == []
+
+
+def test_scripted_code_that_is_not_optimized_resumes_exactly_with_no_warning(compare):
+    def program():
+        model = scripted_network()
+        opt = torch.optim.Adam(model.parameters(), 0.01)
+
+        def step(_):
+            with torch.jit.optimized_execution(False):
+                train(model, opt, torch.rand(32, 8))
+            return model.parameters()
+
+        return {"model": model, "opt": opt}, step
+
+    compare(program)

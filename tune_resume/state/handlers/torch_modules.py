@@ -7,6 +7,7 @@ from typing import Any
 
 from tune_resume.state.arrays.base import Array
 from tune_resume.state.format.document import Node, node_ref
+from tune_resume.state.handlers import torch_script
 from tune_resume.state.handlers.attributes import get_attributes, set_attributes
 from tune_resume.state.handlers.base import (
     BuildContext,
@@ -185,6 +186,16 @@ class WrapperHandler(BaseModuleHandler):
     def other_parts(self, obj: Any) -> Parts:
         return {".training": obj.training}
 
+    def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
+        parts, arrays = super().describe(obj, node, context)
+        if torch_script.is_scripted(obj):
+            parts |= torch_script.changed_attributes(obj, context)
+            inner = context.memo.setdefault(id(self), set())  # their code runs as part of their parent's
+            inner.update(id(child) for _, child in obj._modules.items())
+            if not context.at_setup and id(obj) not in inner and torch_script.was_optimized(obj):
+                node["optimized"] = True
+        return parts, arrays
+
     def wrapped_model(self, node: Node) -> int | None:
         parts = node["parts"]
         return node_ref(parts.get("._orig_mod", parts.get(".module")))
@@ -195,14 +206,21 @@ class WrapperHandler(BaseModuleHandler):
     def prepare(self, context: PrepareContext) -> None:
         if context.live is ABSENT:
             context.add_problem(f"{context.node['path']} is a wrapper, which only your code can make")
+        elif "optimized" in context.node and context.mode.expects_same_setup:
+            context.add_warning(
+                "TorchScript optimizes a module again in each process, so the last bits may differ from an "
+                "unbroken run's. For an exact resume, train inside "
+                "`with torch.jit.optimized_execution(False):`."
+            )
 
     def create(self, context: BuildContext) -> Any:
         return context.live
 
     def fill(self, obj: Any, parts: Parts, node: Node) -> None:
-        for label, live in self.parts(obj).items():
-            if label in parts and parts[label] is not live:
-                setattr(obj, label[1:], parts[label])
+        live = self.parts(obj)
+        for label, part in parts.items():
+            if (part is not live[label]) if label in live else torch_script.is_scripted(obj):
+                setattr(obj, label[1:], part)
 
 
 class OptimizerHandler(AttributesHandler):

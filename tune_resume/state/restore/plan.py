@@ -162,7 +162,8 @@ class NodePlan:
         self._plan.policy.pairing.add_unmatched(path, how, description)
 
     def add_warning(self, text: str) -> None:
-        self._plan.warnings.append(text)
+        if text not in self._plan.warnings:
+            self._plan.warnings.append(text)
 
 
 def _safe_names(current: Walk) -> dict[str, Any]:
