@@ -185,6 +185,28 @@ def test_optimizers_that_each_clear_every_gradient_store_none(trial):
     assert not [path for path in list_contents(run.save()) if path.endswith(".grad")]
 
 
+def test_a_sparse_gradient_beside_a_second_optimizer_resumes_and_loads(compare, trial):
+    def program():
+        model = nn.Sequential(nn.Embedding(5, 2, sparse=True), nn.Linear(2, 1))
+        opts = [torch.optim.SparseAdam(model[0].parameters()), torch.optim.Adam(model[1].parameters())]
+
+        def step(_):
+            model.zero_grad()
+            model(torch.randint(5, (3,))).sum().backward()
+            for opt in opts:
+                opt.step()
+            return model.parameters()
+
+        return {"model": model, "opts": opts}, step
+
+    compare(program)
+    (roots, step), model = program(), program()[0]["model"]
+    run = trial(lambda: roots)
+    step(0)
+    load(run.save().path, model=model)  # without allow_pickle
+    assert torch.equal(model[0].weight, run["model"][0].weight) and model[0].weight.grad is None
+
+
 def test_a_used_gradient_that_no_longer_fits_its_weight_is_left_out(compare):
     def program():
         weights = [nn.Parameter(torch.rand(2)) for _ in range(2)]

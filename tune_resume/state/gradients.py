@@ -9,7 +9,6 @@ import weakref
 from functools import cache
 from typing import Any, NamedTuple
 
-from tune_resume.state.format.document import Node
 from tune_resume.state.torch_version import refuse_old_torch
 
 
@@ -23,6 +22,8 @@ class _Use(NamedTuple):
 
 _used: dict[int, _Use] = {}  # by id of the gradient
 _BEFORE_RESTORE = object()  # the step that used a restored gradient
+# Or a used gradient could not be restored: after `tensor.data = ...`, or as a DTensor's pending sum.
+_MUST_MATCH = ("shape", "dtype", "placements")
 
 
 def install_optimizer_hook() -> None:
@@ -81,16 +82,15 @@ class Leftovers:
     """
 
     def __init__(self) -> None:
-        self._left_out: list[tuple[Node, Any]] = []  # tensors, with their nodes
+        self._left_out: list[tuple[dict[str, Any], Any]] = []  # tensors, with their nodes
         self._steps: set[object] = set()
         self._optimizers: list[Any] = []
 
-    def add_tensor(self, tensor: Any, node: Node) -> None:
+    def add_tensor(self, tensor: Any, node: dict[str, Any]) -> None:
         gradient = tensor.grad
         if use := _used.get(id(gradient)):
             self._steps.add(use.step)
-            # After `tensor.data = ...` the gradient may no longer fit, and torch would not take it back.
-            fits = all(getattr(gradient, name) == getattr(tensor, name) for name in ("shape", "dtype"))
+            fits = all(getattr(gradient, name, None) == getattr(tensor, name, None) for name in _MUST_MATCH)
             if fits and not is_needed(tensor):
                 self._left_out.append((node, tensor))
 
@@ -98,7 +98,7 @@ class Leftovers:
         if "param_groups" in vars(optimizer):  # one that only wraps another has none
             self._optimizers.append(optimizer)
 
-    def needed(self) -> list[tuple[Node, Any]]:
+    def needed(self) -> list[tuple[dict[str, Any], Any]]:
         """The gradients to save after all, by their tensors' nodes: none if each optimizer clears all."""
         tensors = {id(tensor) for _, tensor in self._left_out}
         cleared = (
