@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from tune_resume.state import values
+from tune_resume.state.arrays.torch_arrays import TORCH
 from tune_resume.state.handlers.attributes import get_attributes, set_attributes
 from tune_resume.state.handlers.base import same_objects
+from tune_resume.state.names import class_name
 from tune_resume.state.registry import handler_for_type
 
 MAX_OBJECTS = 2048
@@ -44,7 +46,7 @@ def generators_in(roots: dict[str, Any]) -> list[Any]:
 
 
 def take_snapshot(roots: dict[str, Any]) -> Snapshot:
-    """Plain attributes, the items of lists and small arrays, and the states of generators."""
+    """Plain attributes, the items of lists, small arrays and tensors, and the states of generators."""
     snapshot: Snapshot = {}
     for path, obj in reachable(roots).items():
         if handler_for_type(type(obj)).is_rng:
@@ -53,6 +55,8 @@ def take_snapshot(roots: dict[str, Any]) -> Snapshot:
             snapshot[path] = list(obj)
         elif _is_small_array(obj):
             snapshot[path] = obj.copy()
+        elif _is_small_tensor(obj):
+            snapshot[path] = obj.detach().clone()
         for name, value in _attributes(obj).items():
             if _is_plain(value):
                 snapshot[f"{path}.{name}"] = value
@@ -103,6 +107,8 @@ def _apply(roots: dict[str, Any], snapshot: Snapshot) -> None:
             obj.extend(value)
         elif _is_small_array(obj) and np.shape(value) == obj.shape:
             obj[...] = value
+        elif _is_small_tensor(obj) and _is_tensor(value) and value.shape == obj.shape:
+            obj.data.copy_(value)
 
 
 def _parts(obj: Any) -> dict[str, Any]:
@@ -126,6 +132,19 @@ def _is_plain(value: Any) -> bool:
 
 def _is_small_array(obj: Any) -> bool:
     return type(obj) is np.ndarray and obj.flags.writeable and obj.nbytes <= MAX_ARRAY_BYTES
+
+
+def _is_tensor(obj: Any) -> bool:
+    return class_name(type(obj)) in ("torch:Tensor", "torch.nn.parameter:Parameter")
+
+
+def _is_small_tensor(obj: Any) -> bool:
+    """Not one in shared memory, of which workers have no copy; nor an expanded one, which is read-only."""
+    if not _is_tensor(obj) or not obj.is_cpu or str(obj.layout) != "torch.strided":
+        return False
+    if obj.is_nested or obj.is_quantized or obj.is_inference() or obj.is_shared():
+        return False
+    return obj.nbytes <= MAX_ARRAY_BYTES and 0 not in obj.stride()
 
 
 def _generator_state(generator: Any) -> dict[str, Any]:
@@ -164,4 +183,6 @@ def _same(first: Any, second: Any) -> bool:
         return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
     if type(first) is np.ndarray:
         return first.tobytes() == second.tobytes()
+    if _is_tensor(first):
+        return np.array_equal(TORCH.to_bytes(first), TORCH.to_bytes(second))
     return first is second or bool(first == second)

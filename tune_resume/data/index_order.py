@@ -1,7 +1,7 @@
 """The order in which a map-style loader reads its dataset, from any batch of an epoch on."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from itertools import count, islice
 from typing import Any
 
@@ -9,6 +9,8 @@ from tune_resume.data.cursor import Cursor
 from tune_resume.data.reader import set_epoch
 from tune_resume.data.seeding import call_seeded
 from tune_resume.errors import UnsavableState
+from tune_resume.log import logger
+from tune_resume.state.handlers.attributes import get_attributes
 from tune_resume.state.names import class_name
 
 BLOCK = 512  # batches that are drawn at a time, to spread the cost of seeding
@@ -49,12 +51,15 @@ class DefaultOrder:
 
     def __init__(self, batch_sampler: Any, shuffle: bool) -> None:
         self._batch_sampler, self._shuffle = batch_sampler, shuffle
+        self._rows_when_made = len(batch_sampler.sampler)  # a restore makes a new order
 
     def indices(self, cursor: Cursor, first_batch: int) -> Iterator[Any]:
         import torch
 
-        rows, size = len(self._batch_sampler.sampler), self._batch_sampler.batch_size
-        starts = range(first_batch * size, len(self._batch_sampler) * size, size)
+        rows, size = self._rows_of_epoch(cursor), self._batch_sampler.batch_size
+        starts = range(
+            first_batch * size, rows - rows % size if self._batch_sampler.drop_last else rows, size
+        )
         if not self._shuffle:
             return (list(range(start, min(start + size, rows))) for start in starts)
         generator = torch.Generator().manual_seed(cursor.seed_for("order"))
@@ -62,7 +67,18 @@ class DefaultOrder:
         return (order[start : start + size].tolist() for start in starts)
 
     def end_epoch(self, cursor: Cursor) -> None:
-        pass
+        cursor.notes.pop("rows", None)
+
+    def notes_to_save(self, cursor: Cursor) -> dict[str, Any]:
+        return {"rows_at_save": len(self._batch_sampler.sampler)} if "rows" in cursor.notes else {}
+
+    def _rows_of_epoch(self, cursor: Cursor) -> int:
+        """The dataset's length when the epoch began, unless `setup` now makes too few rows for that."""
+        rows = len(self._batch_sampler.sampler)
+        has_less_data = self._rows_when_made < cursor.notes.pop("rows_at_save", 0)
+        if "rows" not in cursor.notes or (has_less_data and rows < cursor.notes["rows"]):
+            cursor.notes["rows"] = rows
+        return int(cursor.notes["rows"])
 
 
 class SamplerOrder:
@@ -81,6 +97,14 @@ class SamplerOrder:
         if "sampler" not in cursor.notes:
             set_epoch(self._sampler, cursor.epoch)
             cursor.notes["sampler"] = self._copy(self._sampler)
+            _fix_length(cursor.notes["sampler"])
+            cursor.notes["lengths"] = self._lengths(cursor.notes["sampler"])
+        elif (lengths := self._lengths(cursor.notes["sampler"])) != cursor.notes.get("lengths", lengths):
+            logger.warning(
+                "The dataset's length has changed since this epoch began, and the loader's sampler holds the "
+                "dataset, so the rest of the epoch may have other rows than before. Change the length "
+                "between epochs, or give the sampler a number of rows."
+            )
         return islice(self._draw(self._copy(cursor.notes["sampler"]), cursor), first_batch, None)
 
     def end_epoch(self, cursor: Cursor) -> None:
@@ -88,6 +112,26 @@ class SamplerOrder:
         for _ in self._draw(self._sampler, cursor):
             pass
         del cursor.notes["sampler"]
+        cursor.notes.pop("lengths", None)
+
+    def notes_to_save(self, cursor: Cursor) -> dict[str, Any]:
+        return {}
+
+    def _lengths(self, sampler: Any) -> tuple[int, ...]:
+        """Of the datasets that a copy of the sampler shares with the loader."""
+        held = {id(value) for holder in _with_inner(sampler) for value in get_attributes(holder).values()}
+        return tuple(
+            len(data) for key, data in self._datasets().items() if key in held and isinstance(data, Sized)
+        )
+
+    def _datasets(self) -> dict[int, Any]:
+        """The loader's dataset and those inside it, by id."""
+        found: dict[int, Any] = {}
+        dataset = self._loader.dataset
+        while dataset is not None and id(dataset) not in found:
+            found[id(dataset)] = dataset
+            dataset = getattr(dataset, "dataset", None)
+        return found
 
     def _draw(self, sampler: Any, cursor: Cursor) -> Iterator[Any]:
         iterator = _iterate(sampler)
@@ -102,11 +146,8 @@ class SamplerOrder:
                 return
 
     def _copy(self, sampler: Any) -> Any:
-        shared = _copies_of_generators(sampler)  # `deepcopy` takes these for copies that it has made already
-        dataset = self._loader.dataset
-        while dataset is not None and id(dataset) not in shared:
-            shared[id(dataset)] = dataset
-            dataset = getattr(dataset, "dataset", None)
+        # `deepcopy` takes these for copies that it has made already.
+        shared = _copies_of_generators(sampler) | self._datasets()
         try:
             return copy.deepcopy(sampler, shared)
         except (TypeError, RuntimeError) as error:
@@ -116,12 +157,23 @@ class SamplerOrder:
             ) from error
 
 
+def _with_inner(sampler: Any) -> tuple[Any, Any]:
+    return sampler, getattr(sampler, "sampler", None)
+
+
+def _fix_length(sampler: Any) -> None:
+    """torch's samplers ask a dataset only for its length, which may be another by the time of a resume."""
+    for holder in _with_inner(sampler):
+        if class_name(type(holder)) in (*_RANDOM_SAMPLERS, _SEQUENTIAL_SAMPLER):
+            holder.data_source = range(len(holder.data_source))
+
+
 def _copies_of_generators(sampler: Any) -> dict[int, Any]:
     """By the original's id. torch 2.3 cannot copy a generator itself."""
     import torch
 
     copies = {}
-    for holder in (sampler, getattr(sampler, "sampler", None)):
+    for holder in _with_inner(sampler):
         for value in getattr(holder, "__dict__", {}).values():
             if type(value) is torch.Generator:
                 copies[id(value)] = torch.Generator(value.device).set_state(value.get_state())

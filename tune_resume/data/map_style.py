@@ -46,9 +46,10 @@ class MapStyleReader(Reader):
         self._order.end_epoch(cursor)
 
     def notes_to_save(self, cursor: Cursor) -> dict[str, Any]:
+        notes = cursor.notes | self._order.notes_to_save(cursor)
         if self._inputs_at_worker_start is None:
-            return cursor.notes
-        return cursor.notes | {"earlier": changed_since(self._inputs_at_worker_start, self._worker_inputs)}
+            return notes
+        return notes | {"earlier": changed_since(self._inputs_at_worker_start, self._worker_inputs)}
 
     def _batch_seed(self, cursor: Cursor, position: int) -> int:
         return cursor.seed_for(position, self.rank) if self.rank else cursor.seed_for(position)
