@@ -32,6 +32,7 @@ class SaveContext(Protocol):
     at_setup: bool  # this is the walk right after `setup`
     memo: dict[int, Any]  # a handler's own notes by object id, kept from one walk to the next
     leftovers: Leftovers  # decides which used gradients to save, once the walk has met everything
+    kept_out_of_pickles: set[int]  # ids of objects that need a node of their own, to be restored in place
 
     def handler_for(self, obj: Any) -> Handler:
         """By type alone, before `refine`."""
@@ -221,7 +222,8 @@ class Handler:
 
     def pickle_by_reference(self, obj: Any, context: SaveContext) -> bool:
         """Whether a pickle that contains `obj` must refer to it, and not hold a copy."""
-        return self.never_pickled or context.is_known(obj) or context.is_in_column(obj)
+        is_held_elsewhere = context.is_known(obj) or context.is_in_column(obj)
+        return self.never_pickled or is_held_elsewhere or id(obj) in context.kept_out_of_pickles
 
     # Matching saved objects with live ones
 

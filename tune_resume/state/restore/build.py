@@ -14,6 +14,7 @@ from tune_resume.state.arrays.torch_devices import wait_for_devices
 from tune_resume.state.format.document import KEY_SUFFIX, RNG_STATE, ROOTS, join, node_ref, row_ref
 from tune_resume.state.handlers.base import Columns, Parts, RestoreMode, from_parts
 from tune_resume.state.handlers.containers import ContainerHandler
+from tune_resume.state.handlers.in_place import move_state
 from tune_resume.state.names import ABSENT
 from tune_resume.state.registry import handler_for_node
 from tune_resume.state.restore.columns import ColumnUnpacker
@@ -47,20 +48,24 @@ class Builder:
         self.reader.finish()
         for number in self._fill_order():
             self._naming_errors(self._fill, number)
+        self.plan.inputs.follow_replacements(self._objects)
         wait_for_devices()  # training may go on in another stream
         if rng_state := self._objects.get(RNG_STATE):
             move_cuda_generators(rng_state, self.devices.moves)
         return rng_state
 
     def replacements(self) -> list[Replacement]:
-        """The live objects that training had changed, and that a pickle has taken the place of."""
+        """The live objects that training had changed, and that a new object has taken the place of."""
         return [
             Replacement(self._nodes[number]["path"], [live], self._objects[number])
             for number, live in self.plan.live.items()
-            if self._objects.get(number, live) is not live
-            and handler_for_node(self._nodes[number]).is_pickle
-            and "hashes" not in self._nodes[number]
+            if self._objects.get(number, live) is not live and self._may_have_changed(number)
         ]
+
+    def _may_have_changed(self, number: int) -> bool:
+        if number in self.plan.inputs.keeps_live:
+            return number in self.plan.inputs.warn_if_replaced
+        return handler_for_node(self._nodes[number]).is_pickle and "hashes" not in self._nodes[number]
 
     def _fill_order(self) -> list[int]:
         """In a cycle, a key may come after its dict or set. It cannot be hashed before it is filled."""
@@ -101,7 +106,10 @@ class Builder:
         if number not in self._objects:
             handler, context = handler_for_node(self._nodes[number]), NodeBuild(self, number)
             if handler.built_from_parts:
-                self._objects[number] = handler.construct(self._parts(number), context)
+                made = [handler.construct(self._parts(number), context)]
+                is_movable = handler.is_pickle and number in self.plan.inputs.changed
+                is_moved = is_movable and move_state(made, context.live)
+                self._objects[number] = context.live if is_moved else made[0]
             else:
                 self._objects[number] = handler.create(context)
         return self._objects[number]

@@ -17,7 +17,8 @@ class Devices:
         for number in plan.live:
             node = plan.nodes[number]
             saved = _devices_of(node)
-            if len(saved) != 1 or _training_moved(node, plan):
+            # A dataset's input has no node that shows where it is now.
+            if len(saved) != 1 or _training_moved(node, plan) or number in plan.inputs.keeps_live:
                 continue
             live = _devices_of(plan.policy.current_node(number))
             if len(live) == 1:

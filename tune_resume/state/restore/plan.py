@@ -12,6 +12,7 @@ from tune_resume.state.handlers.base import RestoreMode
 from tune_resume.state.names import ABSENT, class_name
 from tune_resume.state.registry import REGISTRY, handler_for_node
 from tune_resume.state.restore.columns import all_columns
+from tune_resume.state.restore.inputs import InputMatches
 from tune_resume.state.restore.policy import EncodedParts, LiveValue, Policy
 from tune_resume.state.save.walk import Walk
 
@@ -30,11 +31,12 @@ class Plan:
             partner = policy.partner(number)
             if partner is not None and current.objects[partner] is not None:
                 self.live[number] = current.objects[partner]
+        self.live_rows: dict[int, Any] = {}  # the items of long containers that are restored in place
+        self.inputs = InputMatches(self)
         self._first_rows = sorted(
             (node["first_row"], number) for number, node in enumerate(self.nodes) if "columns" in node
         )
         self.order = list(self._dependencies_first())  # the nodes to restore
-        self.live_rows: dict[int, Any] = {}  # the items of long containers that are restored in place
         self._find_live_rows()
 
         handlers = {number: handler_for_node(self.nodes[number]) for number in self.order}
@@ -87,6 +89,8 @@ class Plan:
     def _keeps_live_object(self, number: int) -> bool:
         if number not in self.live:
             return False
+        if number in self.inputs.keeps_live:
+            return self.inputs.keeps_live[number]
         if self.policy.keeps_live_object(number):
             return True
         mismatch = self.policy.mismatch(number)

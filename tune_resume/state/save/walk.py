@@ -19,6 +19,7 @@ from tune_resume.state.handlers.process import LEFT_OUT, NAMED, OWNER
 from tune_resume.state.registry import handler_for_node, handler_for_type, library_of
 from tune_resume.state.remote import Remote
 from tune_resume.state.save.columns import MIN_LENGTH, ColumnPacker, should_pack
+from tune_resume.state.save.inputs import mark_inputs
 from tune_resume.state.save.overrides import Overrides
 from tune_resume.state.save.views import mark_views
 
@@ -49,6 +50,7 @@ class Walk:
         self.at_setup = setup is None
         self.memo: dict[int, Any] = setup.memo if setup else {}
         self.leftovers = Leftovers()
+        self.kept_out_of_pickles: set[int] = set()
         self._setup_rows: dict[int, int] = setup.packer.rows if setup else {}
         self._setup_nodes: list[Node] = setup.nodes if setup else []
         self._overrides = overrides or Overrides()
@@ -81,6 +83,7 @@ class Walk:
         self._expand_all()
         self.packer.release()
         mark_views(self.nodes, self.arrays)
+        mark_inputs(self)
         wait_for_devices()  # copies that the handlers made, which other threads will read
 
     def _expand_all(self) -> None:
