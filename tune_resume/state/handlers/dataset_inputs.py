@@ -25,6 +25,7 @@ from tune_resume.state.names import class_name
 
 MAX_HASHED_BYTES = 16 << 20
 MAX_CHECKED_CELLS = 1 << 14  # of strings and other objects, which cost more than numbers
+MAX_CHECKED_TABLES = 16  # in one attribute; even a small one takes milliseconds
 _FOLDER_IN_QUOTES = re.compile(r"(?<=['\"])[^'\"]*/")
 
 
@@ -42,12 +43,13 @@ class Input:
         self.objects: list[Any] = []  # by number, once it is saved; None for one that training has dropped
         self._value = value
         self._snapshots: list[_Snapshot] = []
+        self._unchecked = set([id(obj) for obj in reachable if _is_table(obj)][MAX_CHECKED_TABLES:])
         digested: list[Any] = []
         cells: list[Any] = []
         for obj in reachable:
             encoded = values.encode(obj)
             if encoded is values.NOT_PLAIN:
-                held, own_cells, mark = children(obj, context), _cells(obj), _mark(obj, context)
+                held, own_cells, mark = children(obj, context), self._cells(obj), self._mark(obj, context)
                 self._snapshots.append(_Snapshot(obj, held + own_cells, mark))
                 digested.append((len(held), mark[0]))
                 cells += own_cells
@@ -60,7 +62,7 @@ class Input:
 
         for obj in sample_reachable([cells], context)[1:]:
             if values.encode(obj) is values.NOT_PLAIN:
-                self._snapshots.append(_Snapshot(obj, _held(obj, context), _mark(obj, context)))
+                self._snapshots.append(_Snapshot(obj, self._held(obj, context), self._mark(obj, context)))
         self._marks = [snapshot.mark for snapshot in self._snapshots]
         self.layout = _checksum([(type(obj).__name__, len(held)) for obj, held, _ in self._snapshots])
         code = [obj for obj, _, _ in self._snapshots if context.handler_for(obj).is_code]
@@ -74,7 +76,7 @@ class Input:
         for obj, held, mark in self._snapshots:
             if context.is_from_setup(obj):  # something else holds it too, and saves it
                 continue
-            if _mark(obj, context) != mark or not same_objects(_held(obj, context), held):
+            if self._mark(obj, context) != mark or not same_objects(self._held(obj, context), held):
                 return False
         return value is self._value
 
@@ -92,20 +94,22 @@ class Input:
 
     def was_written_to(self, index: int, context: SaveContext) -> bool:
         """Whether the sample shows other contents in an array, or other variables in a closure."""
-        return index < len(self._marks) and _mark(self.objects[index], context) != self._marks[index]
+        return index < len(self._marks) and self._mark(self.objects[index], context) != self._marks[index]
+
+    def _cells(self, obj: Any) -> list[Any]:
+        return [] if id(obj) in self._unchecked else _cells(obj)
+
+    def _held(self, obj: Any, context: SaveContext) -> list[Any]:
+        return children(obj, context) + self._cells(obj)
+
+    def _mark(self, obj: Any, context: SaveContext) -> tuple[Any, ...]:
+        """Changes with what `_held` does not cover."""
+        local = None if id(obj) in self._unchecked else _local_summary(obj, context)
+        return _portable_summary(obj, context), local, _write_count(obj)
 
 
 def _checksum(items: list[Any]) -> int:
     return zlib.crc32(ascii(items).encode())
-
-
-def _held(obj: Any, context: SaveContext) -> list[Any]:
-    return children(obj, context) + _cells(obj)
-
-
-def _mark(obj: Any, context: SaveContext) -> tuple[Any, ...]:
-    """Changes with what `_held` does not cover."""
-    return _portable_summary(obj, context), _local_summary(obj, context), _write_count(obj)
 
 
 def _portable_summary(obj: Any, context: SaveContext) -> str | int | None:

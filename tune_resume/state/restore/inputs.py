@@ -1,22 +1,29 @@
 """Match a dataset's saved attributes with the objects that `setup` put there, which others may hold too."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tune_resume.state.arrays.safetensors import fingerprint
+from tune_resume.state.format.document import Node
 from tune_resume.state.handlers.dataset_inputs import Input
 from tune_resume.state.registry import handler_for_node
+from tune_resume.state.restore.policy import Policy
+from tune_resume.state.save.walk import Walk
 
-if TYPE_CHECKING:
-    from tune_resume.state.restore.plan import Plan
+
+class DraftPlan(Protocol):
+    policy: Policy
+    current: Walk
+    nodes: list[Node]
+    live: dict[int, Any]
+    live_rows: dict[int, Any]
+    warnings: list[str]
 
 
 class InputMatches:
     """Adds to the plan's live objects and rows, from what `save/inputs.py` recorded."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: DraftPlan) -> None:
         self.keeps_live: dict[int, bool] = {}  # for each matched node, whether it needs no restoring
         self.changed: set[int] = set()  # those that training wrote to
         self.warn_if_replaced: set[int] = set()
@@ -34,7 +41,7 @@ class InputMatches:
                     self._match(plan, path, attribute, node["input_origins"][name], same_data)
 
     def _match(
-        self, plan: Plan, path: str, attribute: Input, origins: dict[str, Any], same_data: bool
+        self, plan: DraftPlan, path: str, attribute: Input, origins: dict[str, Any], same_data: bool
     ) -> None:
         objects, same_layout = attribute.numbered(), origins["layout"] == attribute.layout
         if not same_layout:  # only the attribute's own value can be told

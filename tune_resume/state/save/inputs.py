@@ -1,19 +1,27 @@
 """Record which saved objects `setup` had put in a dataset. `restore/inputs.py` fills those in place."""
 
-from __future__ import annotations
+from typing import Any, Protocol
 
-from typing import TYPE_CHECKING, Any
-
+from tune_resume.state.arrays.base import Array
 from tune_resume.state.arrays.safetensors import fingerprint
+from tune_resume.state.format.document import Node
+from tune_resume.state.handlers.base import SaveContext
 from tune_resume.state.handlers.dataset_inputs import Input
 from tune_resume.state.names import module_name
 from tune_resume.state.registry import handler_for_node
-
-if TYPE_CHECKING:
-    from tune_resume.state.save.walk import Walk
+from tune_resume.state.save.columns import ColumnPacker
 
 
-def mark_inputs(walk: Walk) -> None:
+class FinishedWalk(SaveContext, Protocol):
+    nodes: list[Node]
+    objects: list[Any]
+    arrays: dict[int, list[Array]]
+    numbers: dict[int, int]
+    packer: ColumnPacker
+
+
+def mark_inputs(walk: FinishedWalk) -> None:
+    """Give "input_origins" to the node of each dataset that has saved attributes."""
     for node, dataset in zip(walk.nodes, walk.objects, strict=True):
         if "origin" in node and handler_for_node(node).is_dataset:
             for name, attribute in walk.memo.get(id(dataset), {}).items():
@@ -26,11 +34,13 @@ def _is_inside_table(obj: Any) -> bool:
     return module_name(type(obj)).startswith("pandas.core.internals")
 
 
-def _origins(attribute: Input, walk: Walk) -> dict[str, Any] | None:
+def _origins(attribute: Input, walk: FinishedWalk) -> dict[str, Any] | None:
     nodes: list[list[Any]] = []
     runs: list[list[int]] = []
     seen: set[int] = set()
     for index, obj in enumerate(attribute.objects):
+        if obj is None:
+            continue
         number, row = walk.numbers.get(id(obj)), walk.packer.rows.get(id(obj))
         if id(obj) in seen or (number is None and row is None) or _is_inside_table(obj):
             attribute.objects[index] = None  # or data that training has replaced would stay in memory
