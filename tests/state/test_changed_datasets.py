@@ -283,9 +283,11 @@ def test_a_subset_that_grows_inside_an_epoch_resumes(trial):
     assert_resumes(trial, script)
 
 
-def test_an_epoch_goes_on_with_fewer_rows_if_setup_now_makes_fewer(trial):
+@pytest.mark.parametrize("size", [2, None])
+def test_an_epoch_goes_on_with_fewer_rows_if_setup_now_makes_fewer(trial, size):
     def setup(config):
-        return {"batches": batches(DataLoader(TensorDataset(torch.arange(config["rows"])), 2, shuffle=True))}
+        data = TensorDataset(torch.arange(config["rows"]))
+        return {"batches": batches(DataLoader(data, size, shuffle=True))}
 
     first, second = trial(setup, {"rows": 50}), trial(setup, {"rows": 6})
     next(first["batches"])

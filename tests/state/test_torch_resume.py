@@ -1,5 +1,9 @@
 """Things that a step does to torch's objects, each compared with an unbroken run."""
 
+import gc
+import weakref
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -299,3 +303,21 @@ def test_scripted_code_that_is_not_optimized_resumes_exactly_with_no_warning(com
         return {"model": model, "opt": opt}, step
 
     compare(program)
+
+
+def test_a_frozen_scripted_module_can_be_tracked(compare):
+    def program():
+        teacher = torch.jit.freeze(torch.jit.script(nn.Linear(2, 2).eval()))
+        return {"teacher": teacher}, lambda _: [teacher(torch.randn(2))]
+
+    with torch.jit.optimized_execution(False):
+        compare(program)
+
+
+def test_an_optimizer_that_a_step_replaced_is_freed(trial):
+    run = trial(lambda: {"agent": SimpleNamespace(opt=torch.optim.SGD(nn.Linear(2, 2).parameters(), 0.1))})
+    old = weakref.ref(run["agent"].opt.param_groups[0]["params"][0])
+    run["agent"].opt = None
+    run.save()
+    gc.collect()
+    assert old() is None

@@ -101,7 +101,10 @@ def test_an_untracked_optimizer_or_scheduler_is_named(tmp_path, warned):
         (lambda: np.random.RandomState(0), lambda rng: rng.rand()),
         (lambda: random.Random(0), lambda rng: rng.random()),
         (lambda: batches([1, 2, 3]), next),
-        (lambda: pytest.importorskip("torch").Generator(), lambda rng: rng.manual_seed(rng.seed())),
+        (
+            lambda: pytest.importorskip("torch").Generator(),
+            lambda rng: sys.modules["torch"].rand(1, generator=rng),
+        ),
         (lambda: pytest.importorskip("torch").nn.Linear(1, 1), lambda net: net.reset_parameters()),
     ],
     ids=["Generator", "RandomState", "Random", "batches", "torch.Generator", "module"],
@@ -131,6 +134,27 @@ def test_a_wrapper_of_a_tracked_model_and_the_global_generators_are_not_untracke
         wrapper[0].reset_parameters()
         torch.rand(1, generator=in_torch), in_numpy.rand(), lazy.eval()
     assert warned() == ""
+
+
+def test_odd_variables_and_a_generator_that_each_step_seeds_raise_nothing(tmp_path, warned):
+    torch = pytest.importorskip("torch")
+    shadowing, numbered, seeded = torch.nn.Module(), SimpleNamespace(), torch.Generator()
+    shadowing.buffers, vars(numbered)[1] = [], "cat"
+    for step in Loop(tmp_path).steps(2):
+        torch.rand(1, generator=seeded.manual_seed(step))
+    assert warned() == ""
+
+
+def test_an_evaluation_between_two_phases_is_no_change(tmp_path, warned):
+    def train(steps):
+        loop = Loop(tmp_path, model=(model := pytest.importorskip("torch").nn.Linear(1, 1)))
+        for count in (1, steps):
+            for _ in loop.steps(count):
+                model.train()
+            model.eval()
+        return loop.iteration
+
+    assert (train(2), train(3), warned()) == (2, 3, "")
 
 
 def decay(settings):
@@ -265,16 +289,19 @@ def test_a_retry_that_changes_a_tracked_object_gets_past_the_step(tmp_path, warn
     assert "Step 1 did not reach the end" in warned()
 
 
-def test_restore_undoes_a_step_however_often_it_raises(tmp_path):
+@pytest.mark.parametrize(("failures", "restores", "repeats"), [(10, False, 0), (11, False, 1), (11, True, 0)])
+def test_a_step_that_keeps_raising_is_undone_ten_times(tmp_path, failures, restores, repeats):
     loop = Loop(tmp_path, seen=(seen := []))
-    for attempt in range(4):
-        loop.restore()
+    for attempt in range(failures + 1):
+        if restores:
+            loop.restore()
         with suppress(ConnectionError):
             for step in loop.steps(3):
                 seen.append(step)
-                if step == 1 and attempt < 3:
+                if step == 1 and attempt < failures:
                     raise ConnectionError
-    assert seen == [0, 1, 2]
+        loop.state["attempts"] = attempt
+    assert seen == [0, 1, *[1] * repeats, 2]
 
 
 def test_an_exception_with_no_checkpoint_to_go_back_to_is_a_warning(tmp_path, warned):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from itertools import count, islice
 from typing import Any
 
@@ -92,9 +93,12 @@ class SamplerOrder:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._rows_when_made = self._rows()  # a restore makes a new order
 
     def indices(self, cursor: Cursor, first_batch: int) -> Iterator[Any]:
-        if "sampler" not in cursor.notes:
+        has_less_data = max(self._rows_when_made, self._rows()) < cursor.notes.pop("rows_at_save", 0)
+        # A sampler that holds the dataset itself, and so has `lengths`, sees the new one by itself.
+        if "sampler" not in cursor.notes or (has_less_data and not cursor.notes.get("lengths")):
             set_epoch(self._sampler, cursor.epoch)
             cursor.notes["sampler"] = self._copy(self._sampler)
             _fix_length(cursor.notes["sampler"])
@@ -115,7 +119,12 @@ class SamplerOrder:
         cursor.notes.pop("lengths", None)
 
     def notes_to_save(self, cursor: Cursor) -> dict[str, Any]:
-        return {}
+        return {"rows_at_save": self._rows()} if "sampler" in cursor.notes else {}
+
+    def _rows(self) -> int:
+        with suppress(TypeError, NotImplementedError):  # with a sampler, a dataset needs no length
+            return len(self._loader.dataset)
+        return 0
 
     def _lengths(self, sampler: Any) -> tuple[int, ...]:
         """Of the datasets that a copy of the sampler shares with the loader."""

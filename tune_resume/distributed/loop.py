@@ -119,6 +119,9 @@ class DistributedLoop(BaseLoop):
     def _new_checkpointer(self) -> DistributedCheckpointer:
         return DistributedCheckpointer(self._source, self._trial, self._group)
 
+    def _on_any_rank(self, is_true_here: bool) -> bool:
+        return any(self._group.all_gather("a retry", is_true_here))
+
     def _report_folder(self, folder: str | os.PathLike[str]) -> None:
         with self._putting_off(ValueError):
             super()._report_folder(folder)

@@ -51,6 +51,11 @@ def _keras_globals() -> Any:
     return sys.modules["keras.src.backend.common.global_state"]
 
 
+def is_global_generator(obj: object) -> bool:
+    """Whether it is the one behind the functions of `random` or of `np.random`."""
+    return obj is random._inst or obj is np.random.mtrand._rand
+
+
 def get_rng_state() -> dict[str, Any]:
     version, words, gauss = random.getstate()
     state = {

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from tune_resume.trial import frames, provenance
 from tune_resume.trial.checkpointer import TrialCheckpointer
 from tune_resume.trial.loader import StartingPoint
 from tune_resume.trial.loop_source import LoopSource
-from tune_resume.trial.outside_steps import ChangesAfterRestore, early_batch_warnings
+from tune_resume.trial.outside_steps import ChangesAfterRestore, early_batch_warnings, values_by_path
 from tune_resume.trial.progress import Progress
 from tune_resume.trial.results import with_plain_numbers
 from tune_resume.trial.seeds import choose_seed, requested_seed
@@ -32,6 +33,7 @@ from tune_resume.trial.untracked import ReboundVariables, UntrackedOptimizers
 from tune_resume.trial.untracked_changes import UntrackedChanges
 
 SAVE_EVERY_S_WITHOUT_REPORTS = 300.0  # inside Tune, for steps that report nothing
+MAX_UNDOS = 10  # of one step, by `steps`
 
 
 class TuneTrial(Protocol):
@@ -66,6 +68,7 @@ class OpenStep:
     asked_at: frames.Position | None
     is_running: bool = True
     state_at_exception: dict[str, Any] | None = None  # a copy of `loop.state`, if an exception ended it
+    values_at_exception: dict[str, Any] | None = None  # of the tracked objects, if it has raised before
 
 
 class BaseLoop:
@@ -101,7 +104,7 @@ class BaseLoop:
         self._progress = Progress()
         self._step_metrics: dict[str, Any] | None = None  # what the current step has reported
         self._open_step: OpenStep | None = None
-        self._undone_step: int | None = None  # the last one that raised and was undone
+        self._undos: Counter[int] = Counter()  # how often each step has raised and been undone
         self._has_checked_state = False
         self._rebound = ReboundVariables()
         self._untracked = (UntrackedOptimizers(), UntrackedChanges())
@@ -240,8 +243,8 @@ class BaseLoop:
         """Restore, then yield the numbers of the steps that are left. Use it in place of `range`.
 
         A step is saved when the body of the `for` loop ends. One that ends in `break` or an exception
-        is not saved. After an exception, calling this again goes back to the newest checkpoint, once
-        for each step.
+        is not saved. After an exception, calling this again goes back to the newest checkpoint,
+        unless the step keeps raising.
 
         Args:
             count: The total number of steps, counting those before a resume. None means no limit.
@@ -265,8 +268,7 @@ class BaseLoop:
         own_folder = None if self._tune_trial else self._trial.folder
         if own_folder:
             self._lease.refuse_if_held(own_folder)
-        # Undoing a step again could go on for ever: it also undoes what the retry changed to get past it.
-        if self._undone_step != self.iteration:
+        if not self._needs_retry_without_undo():
             self.restore()
         self._checkpointer.remove_leftovers()
         if count is not None and self.iteration > count:
@@ -350,6 +352,8 @@ class BaseLoop:
         step.is_running = False
         if frames.ended_by_exception(step.asked_at, frames.callers_position()):
             step.state_at_exception = dict(self.state)
+            if self._undos[self.iteration]:  # it reads all the arrays, so not at every Ctrl-C
+                step.values_at_exception = self._tracked_values()
         self._checkpointer.saver.wait_without_raising()
         if self._tune_trial and self._step_metrics is not None:
             self._tune_trial.report_later(self._take_result(self.iteration + 1))
@@ -361,6 +365,22 @@ class BaseLoop:
                 self._trial.folder,
                 self._checkpointer.saved_iteration,
             )
+
+    def _tracked_values(self) -> dict[str, Any] | None:
+        try:
+            return values_by_path(self._source.state.walk(dict(self._source.objects)))
+        except Exception:  # such as the device's error that has just ended the step
+            return None
+
+    def _needs_retry_without_undo(self) -> bool:
+        """Undoing a step for ever would also undo what gets past it: a smaller batch, or other draws."""
+        step, undos = self._open_step, self._undos[self.iteration]
+        if step is None or step.state_at_exception is None or not undos:
+            return False
+        return self._on_any_rank(undos >= MAX_UNDOS or step.values_at_exception != self._tracked_values())
+
+    def _on_any_rank(self, is_true_here: bool) -> bool:
+        return is_true_here
 
     def _undo_step_that_raised(self) -> None:
         step = self._open_step
@@ -376,7 +396,8 @@ class BaseLoop:
         progress = self._checkpointer.resume(self._rays_checkpoint)
         if progress is None:  # none is intact
             return
-        self._progress, self._open_step, self._undone_step = progress, None, raised_in
+        self._progress, self._open_step = progress, None
+        self._undos[raised_in] += 1
         self.state.update(set_since)
         if not self._tune_trial:
             self._checkpointer.expect_to_be_the_only_writer()

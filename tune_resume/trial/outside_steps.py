@@ -32,7 +32,7 @@ class ChangesAfterRestore:
     def on_earlier_phase(self) -> None:
         """For a call of `steps` that ends before the restored step. The checkpoint has what follows it."""
         if self._generators is not None and self._objects is None:
-            self._objects = _values_by_path(self._walk())
+            self._objects = values_by_path(self._walk())
 
     def forget(self) -> None:
         self._generators = self._objects = None
@@ -41,7 +41,7 @@ class ChangesAfterRestore:
         """Call it when the run has reached the restored step."""
         changed = []
         if self._objects is not None:
-            now = _values_by_path(self._walk())
+            now = values_by_path(self._walk())
             changed = [path for path in self._objects | now if self._objects.get(path) != now.get(path)]
         if self._generators not in (None, _generators()):
             changed.insert(0, GENERATORS)
@@ -62,11 +62,12 @@ def _generators() -> bytes:
     return pickle.dumps([state, [tensor.numpy().tobytes() for tensor in tensors]])
 
 
-def _values_by_path(walk: Walk) -> dict[str, Any]:
+def values_by_path(walk: Walk) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for number, node in enumerate(walk.nodes):
         for label, value in node.get("parts", {}).items():
-            if node_ref(value) is None:
+            # Steps call `model.train()` themselves, after an evaluation's `model.eval()`.
+            if node_ref(value) is None and label != ".training":
                 values[join(node["path"], label)] = repr(value)
         if arrays := walk.arrays.get(number):
             values[node["path"]] = [fingerprint(array, library_of(array)) for array in arrays]

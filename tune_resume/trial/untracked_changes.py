@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 
 from tune_resume.state.names import class_name
+from tune_resume.state.rng import is_global_generator
 from tune_resume.trial.frames import Variable, callers_variables
 
-Mark = Callable[[], object]  # gives a value that changes when its object does, or None if that is gone
+Mark = Callable[
+    [], object
+]  # gives a value that changes when its object does, or None if that does not matter
 
 
 class UntrackedChanges:
@@ -26,7 +29,7 @@ class UntrackedChanges:
     def watch(self, saved_ids: Callable[[], Collection[int]], not_saved: Collection[str]) -> None:
         """Call it before the first step: one that a step makes for itself carries nothing over."""
         variables = callers_variables()
-        found = [(variable, value) for variable, value in variables if _may_hold_state(variable, value)]
+        found = [pair for pair in variables if _or_none(partial(_may_hold_state, *pair))]
         saved = saved_ids() if found else ()
         # A saved object may hold one inside its pickle or its `state_dict`.
         owners = {
@@ -39,26 +42,35 @@ class UntrackedChanges:
         for variable, value in sorted(found, key=lambda pair: len(str(pair[0]))):
             if id(value) not in saved and id(value) not in passed:
                 passed.add(id(value))
-                mark = _mark_of(value, saved)
-                self._suspects[str(variable)] = (mark, mark())
+                if mark := _or_none(partial(_mark_of, value, saved)):
+                    self._suspects[str(variable)] = (mark, _or_none(mark))
 
     def new_warnings(self) -> list[str]:
-        changed = [name for name, (mark, first) in self._suspects.items() if mark() not in (first, None)]
+        marks = {name: (first, _or_none(mark)) for name, (mark, first) in self._suspects.items()}
+        changed = [name for name, (first, now) in marks.items() if now not in (first, None)]
         for name in changed:
             del self._suspects[name]
         return [
             f"A step has changed {name}, which is not tracked, so a resume starts it anew and may give other "
-            f"numbers. Add loop.track({name.rpartition('.')[2]}={name}), or list {name!r} in not_saved."
+            f"numbers. Add loop.track({name.rpartition('.')[2]}={name}), or if each step resets it, list "
+            f"{name!r} in not_saved."
             for name in changed
         ]
+
+
+def _or_none(look: Callable[[], Any]) -> Any:
+    """The user did not give these objects to the `Loop`, so no oddity of theirs may stop the training."""
+    try:
+        return look()
+    except Exception:
+        return None
 
 
 def _may_hold_state(variable: Variable, value: Any) -> bool:
     if variable.name.startswith("_") or (variable.attribute or "").startswith("_"):
         return False  # a library's own, or a notebook's earlier output
     if type(value) in (random.Random, np.random.RandomState):
-        global_functions: list[Any] = [random.random, np.random.rand]
-        return all(value is not function.__self__ for function in global_functions)
+        return not is_global_generator(value)
     if type(value) is np.random.Generator or is_batches(value):
         return True
     torch = sys.modules.get("torch")
@@ -74,7 +86,8 @@ def _mark_of(value: Any, saved_ids: Collection[int]) -> Mark:
         reference = weakref.ref(value)
         return lambda: reference() and position_of(reference())
     if type(value) is sys.modules["torch"].Generator:
-        return lambda: value.get_state().numpy().tobytes()
+        seed = value.initial_seed()  # a step that seeds it anew carries nothing over in it
+        return lambda: value.get_state().numpy().tobytes() if value.initial_seed() == seed else None
     # A wrapper, such as `torch.compile`'s, has only the saved model's weights.
     weights = (weight for weight in (*value.parameters(), *value.buffers()) if id(weight) not in saved_ids)
     is_lazy = sys.modules["torch"].nn.parameter.is_lazy

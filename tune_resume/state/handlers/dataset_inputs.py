@@ -25,7 +25,7 @@ from tune_resume.state.names import class_name
 
 MAX_HASHED_BYTES = 16 << 20
 MAX_CHECKED_CELLS = 1 << 14  # of strings and other objects, which cost more than numbers
-MAX_CHECKED_TABLES = 16  # in one attribute; even a small one takes milliseconds
+MAX_CHECKED_TABLES = 16  # in all datasets together; even a small one takes milliseconds
 _FOLDER_IN_QUOTES = re.compile(r"(?<=['\"])[^'\"]*/")
 
 
@@ -43,19 +43,18 @@ class Input:
         self.objects: list[Any] = []  # by number, once it is saved; None for one that training has dropped
         self._value = value
         self._snapshots: list[_Snapshot] = []
-        self._unchecked = set([id(obj) for obj in reachable if _is_table(obj)][MAX_CHECKED_TABLES:])
-        digested: list[Any] = []
+        # First, since reading a pandas table adds caches to it. Older checkpoints have this digest too.
+        self.digest = _checksum([_for_digest(obj, context) for obj in reachable])
+        tables = context.memo.setdefault(id(Input), {})  # the position of each, by id
+        for table in filter(_is_table, reachable):
+            tables.setdefault(id(table), len(tables))
+        self._unchecked = {id(obj) for obj in reachable if tables.get(id(obj), 0) >= MAX_CHECKED_TABLES}
         cells: list[Any] = []
         for obj in reachable:
-            encoded = values.encode(obj)
-            if encoded is values.NOT_PLAIN:
+            if values.encode(obj) is values.NOT_PLAIN:
                 held, own_cells, mark = children(obj, context), self._cells(obj), self._mark(obj, context)
                 self._snapshots.append(_Snapshot(obj, held + own_cells, mark))
-                digested.append((len(held), mark[0]))
                 cells += own_cells
-            else:
-                digested.append(_FOLDER_IN_QUOTES.sub("", repr(encoded)))  # the data's folder may move
-        self.digest = _checksum(digested)  # compared with those of older checkpoints, so it cannot change
         # A file keeps what was written after the last save.
         mapped = [mark[1] for obj, _, mark in self._snapshots if isinstance(obj, np.memmap) and mark[1]]
         self.digest_of_files = _checksum(mapped) if mapped else None
@@ -110,6 +109,13 @@ class Input:
 
 def _checksum(items: list[Any]) -> int:
     return zlib.crc32(ascii(items).encode())
+
+
+def _for_digest(obj: Any, context: SaveContext) -> Any:
+    encoded = values.encode(obj)
+    if encoded is values.NOT_PLAIN:
+        return len(children(obj, context)), _portable_summary(obj, context)
+    return _FOLDER_IN_QUOTES.sub("", repr(encoded))  # the data's folder may move
 
 
 def _portable_summary(obj: Any, context: SaveContext) -> str | int | None:

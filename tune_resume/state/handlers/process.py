@@ -29,6 +29,7 @@ from tune_resume.state.handlers.base import (
 from tune_resume.state.handlers.objects import LIVE_ITERATOR, PICKLE
 from tune_resume.state.handlers.sampling import children, sample_reachable
 from tune_resume.state.names import ABSENT
+from tune_resume.state.rng import is_global_generator
 
 
 class KeepLiveHandler(Handler):
@@ -139,11 +140,6 @@ class NamedHandler(KeepLiveHandler):
         return context.resolved(context.node["name"]) if context.live is ABSENT else context.live
 
 
-def _is_bound(method: Any) -> bool:
-    """A function that is written in C has its module, or None, as `__self__`."""
-    return method.__self__ is not None and not isinstance(method.__self__, types.ModuleType)
-
-
 class MethodHandler(Handler):
     """A bound method, which is stored as its object and its name."""
 
@@ -152,7 +148,8 @@ class MethodHandler(Handler):
     stateless = True
 
     def refine(self, obj: Any, from_setup: bool, context: SaveContext) -> Handler:
-        if _is_bound(obj) and getattr(obj.__self__, getattr(obj, "__name__", ""), None) == obj:
+        is_bound = obj.__self__ is not None and not isinstance(obj.__self__, types.ModuleType)
+        if is_bound and getattr(obj.__self__, getattr(obj, "__name__", ""), None) == obj:
             return self
         return NAMED.refine(obj, from_setup, context)
 
@@ -161,7 +158,11 @@ class MethodHandler(Handler):
         return {".__self__": obj.__self__}, []
 
     def children(self, obj: Any) -> list[Any]:
-        return [obj.__self__] if _is_bound(obj) else []
+        owner = obj.__self__
+        is_generator = isinstance(owner, (random.Random, np.random.Generator, np.random.RandomState))
+        # Not every owner of a method that is written in C: a vocabulary's `get` would cost time at each save.
+        is_followed = type(obj) is types.MethodType or (is_generator and not is_global_generator(owner))
+        return [owner] if is_followed else []
 
     def pickle_by_reference(self, obj: Any, context: SaveContext) -> bool:
         return NAMED.pickle_by_reference(obj, context)

@@ -184,7 +184,7 @@ class WrapperHandler(BaseModuleHandler):
         return MODULE if isinstance(obj, torch.nn.DataParallel) else PICKLE
 
     def other_parts(self, obj: Any) -> Parts:
-        return {".training": obj.training}
+        return {".training": obj.training} if hasattr(obj, "training") else {}  # `jit.freeze` removes it
 
     def describe(self, obj: Any, node: Node, context: SaveContext) -> tuple[Parts, list[Array]]:
         parts, arrays = super().describe(obj, node, context)

@@ -22,6 +22,8 @@ def changed_attributes(module: Any, context: SaveContext) -> Parts:
 
     The others are no parts: each read of a list gives a new copy, which would pass for training's work.
     """
+    if not hasattr(module, "_concrete_type"):  # `jit.freeze` has made its attributes constants
+        return {}
     names = [*module._concrete_type.get_attributes(), *(name for name in vars(module) if name[0] != "_")]
     members = {"training", *module._parameters.keys(), *module._buffers.keys()}
     attributes, summaries = {}, {}

@@ -81,6 +81,7 @@ class Walk:
             if (path := join(node["path"], ".grad")) not in self._skipped_paths:
                 node["parts"][".grad"] = self._encode(gradient, path)
         self._expand_all()
+        self.leftovers = Leftovers()  # the walk after `setup` is kept, and must not keep an optimizer alive
         self.packer.release()
         mark_views(self.nodes, self.arrays)
         mark_inputs(self)
