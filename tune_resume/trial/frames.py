@@ -71,6 +71,18 @@ def callers_variables() -> list[tuple[Variable, Any]]:
     return found
 
 
+def callers_own_variables() -> dict[str, tuple[Variable, Any]]:
+    """By name, the globals and locals of the code that `callers_position` points into, with values."""
+    found = {}
+    for frame in _callers()[-1:]:
+        scopes: list[tuple[Any, Any]] = [(frame.f_globals, frame.f_globals)]
+        if frame.f_locals is not frame.f_globals:
+            scopes.append((frame.f_code, frame.f_locals))
+        for scope, variables in scopes:
+            found.update({name: (Variable(scope, name), value) for name, value in list(variables.items())})
+    return found
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     if issubclass(type(value), (type, ModuleType)):
         return {}
@@ -107,6 +119,18 @@ def ended_by_exception(asked_at: Position | None, closed_at: Position | None) ->
         return False
     # From Python 3.12, the code of a `finally` or an `except` in the body lies after the loop.
     return last.opname == "RERAISE" or loop.offset < last.offset < loop.argval
+
+
+def loop_body(asked_at: Position) -> list[dis.Instruction]:
+    """The body of the `for` loop that asks for an item there. Empty if no `for` loop does."""
+    loop = _instruction(asked_at)
+    if loop.opname != "FOR_ITER":
+        return []
+    return instructions_between(asked_at, Position(asked_at.code, loop.argval))
+
+
+def instructions_between(start: Position, end: Position) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(start.code) if start.offset < each.offset < end.offset]
 
 
 def _instruction(position: Position) -> dis.Instruction:

@@ -21,6 +21,7 @@ from tune_resume.state.tracker import LiveState
 from tune_resume.storage.layout import POOL
 from tune_resume.storage.path import StoragePath
 from tune_resume.trial import frames, provenance
+from tune_resume.trial.carried_variables import CarriedVariables
 from tune_resume.trial.checkpointer import TrialCheckpointer
 from tune_resume.trial.loader import StartingPoint
 from tune_resume.trial.loop_source import LoopSource
@@ -107,6 +108,7 @@ class BaseLoop:
         self._undos: Counter[int] = Counter()  # how often each step has raised and been undone
         self._has_checked_state = False
         self._rebound = ReboundVariables()
+        self._carried = CarriedVariables()
         self._untracked = (UntrackedOptimizers(), UntrackedChanges())
         self._after_restore = ChangesAfterRestore(self._walk)
         self._requested_seed = requested_seed(trial.config, seed)
@@ -226,6 +228,7 @@ class BaseLoop:
             checkpointer.expect_to_be_the_only_writer()
         self._warn_about_checkpoint()
         self._rebound.watch(source.objects)
+        self._carried.on_restore()
         saved_ids = functools.cache(lambda: self._walk().numbers)
         for untracked in self._untracked:
             untracked.watch(saved_ids, self._not_saved)
@@ -287,6 +290,7 @@ class BaseLoop:
                 "build the objects and the Loop anew if there is no checkpoint yet.",
                 self.iteration,
             )
+        self._carried.watch(self._source.objects, self._not_saved)
         with ExitStack() as stack:
             if own_folder:
                 stack.enter_context(self._lease.hold(own_folder))
@@ -431,7 +435,7 @@ class BaseLoop:
     def _warn_about_untracked(self) -> None:
         warnings = self._rebound.new_warnings(self._source.objects)
         if self._source.reported_folder is None:  # a framework's own checkpoint holds its optimizers
-            for untracked in self._untracked:
+            for untracked in (*self._untracked, self._carried):
                 warnings += untracked.new_warnings()
         for warning in warnings:
             logger.warning("%s", warning)
