@@ -7,6 +7,9 @@ TORCH = torch==2.13.0
 SEAWEED = .tools/seaweedfs/bin/weed
 AZURITE = .tools/azurite/node_modules/.bin/azurite-blob
 
+# Many images set this. Each process that a test starts would then compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-fast test-extra test-frameworks test-windows demo lint soak soak-frameworks bench compat compat-ray compat-short install-check docs-check
 
 # One process takes all the tests that start Ray, so only one cluster runs at a time.

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if "on_ray" in item.nodeid:
                 item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection in a test would scan all of torch and Ray
 
 
 @pytest.fixture(autouse=True)
