@@ -240,6 +240,7 @@ class DriverSession:
             call_in_actor(trial.temporary_state.ray_actor, free_workers)
 
     def on_result_arriving(self, trial: Trial, result: dict[str, Any]) -> None:
+        make_numbers_plain(result)  # Ray 2.44 keeps this dict, and gives the callbacks a copy
         self.coordinator.numbering.renumber(trial.trial_id, result)
 
     def wants_metric_check(self) -> bool:
@@ -247,7 +248,7 @@ class DriverSession:
 
     def on_result(self, trial: Trial, result: dict[str, Any]) -> str:
         self._decided = trial
-        make_numbers_plain(result)  # a flat copy, which the callbacks do not get
+        make_numbers_plain(result)  # a flat copy; `on_result_arriving` needs a name that Ray may lack
         checkpoint = trial.checkpoint.path.rstrip("/") if trial.checkpoint else None
         return str(self._send(tune_events.ResultReceived(trial.trial_id, result, checkpoint)))
 
