@@ -18,7 +18,7 @@ test: .venv/dev
 
 # No cluster, no browser and no fresh process that imports torch.
 test-fast: .venv/dev
-	$(BIN)/pytest -q -m 'not soak and not extra and not docs and not slow' -k 'not on_ray' -n 2
+	$(BIN)/pytest -q -m 'not soak and not extra and not docs and not slow' -k 'not on_ray' -n 2 --dist worksteal
 
 test-frameworks: .venv-frameworks/ready
 	.venv-frameworks/bin/pytest -q tests/frameworks $(ONLY)
@@ -56,11 +56,13 @@ bench: .venv/bench
 	$(LOCAL) $(BIN)/python -m benchmarks.run_all $(ONLY)
 
 # Beyond compat-ray: the oldest pyarrow, the oldest torch and NumPy, and the oldest Ray with nothing else pinned.
-compat: compat-ray .venv-oldest-torch/ready .venv-unpinned/ready
+# Last, that Ray's stored searches, which it cannot read with the oldest pyarrow.
+compat: compat-ray .venv-oldest-torch/ready .venv-unpinned/ready .venv-stored/ready
 	.venv-oldest/bin/pytest -q -m 'not soak' tests/storage tests/checkpoint -k 'not gcs and not azure and not s3fs'
 	.venv-oldest-torch/bin/pytest -q -m 'not soak and not extra and not slow' -k 'not on_ray' \
 		tests/state tests/devices tests/trial/test_loop_slips.py tests/trial/test_reused_worker.py
 	.venv-unpinned/bin/pytest -q tests/driver/test_suggester.py tests/cluster/test_seed_and_growth_on_ray.py
+	.venv-stored/bin/pytest -q -m 'not soak' tests/frozen
 
 # The fault tests on the oldest and the newest Ray, then checkpoints written under each opened under the other.
 FAULT_TESTS = -m 'not soak' tests/cluster tests/driver tests/trial tests/compat tests/frozen
@@ -113,6 +115,12 @@ NEWEST_PYTHON ?= $(PYTHON)
 .venv-unpinned/ready: pyproject.toml
 	$(OLDEST_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install -q $(OLDEST_RAY) pytest pytest-timeout -e .
+	touch $@
+
+# The pins that docs/install.md gives for this Ray's TuneBOHB.
+.venv-stored/ready: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(OLDEST_RAY) 'ConfigSpace<1' 'numpy<2' 'pyarrow<26' pytest pytest-timeout -e .
 	touch $@
 
 .venv-newest/ready: pyproject.toml

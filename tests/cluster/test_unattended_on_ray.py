@@ -16,7 +16,9 @@ def test_a_frozen_worker_is_killed_and_that_uses_up_no_retry(study):
     done.assert_ends_right(redone=[(0, 5), (0, 8)])
     frozen = done.rows(done.trials[0])[3]["pid"]
     assert f"its worker (process {frozen} on" in done.log and "killed by step_timeout_s" in done.log
-    assert not psutil.pid_exists(frozen) or psutil.Process(frozen).status() == psutil.STATUS_ZOMBIE
+    # Ray 2.44 sends SIGKILL to a stopped process 5 s after its resources are freed.
+    _, left = psutil.wait_procs([each for each in psutil.process_iter() if each.pid == frozen], timeout=15)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
 @pytest.mark.soak

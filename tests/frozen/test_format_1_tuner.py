@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import ray
+from pyarrow.fs import FileSystem
 
 from tests.frozen.tuner_searches import KILLED_AFTER
 from tune_resume import SafeBOHB, SafeHyperBand, SafeScheduler
@@ -39,6 +40,9 @@ def test_the_stored_tuner_finds_its_scheduler(name, scheduler):
     assert type(stored["_tune_config"].scheduler) is scheduler
 
 
+@pytest.mark.skipif(
+    not hasattr(FileSystem, "_from_uri"), reason="Ray pickled a newer pyarrow's file system in its snapshots"
+)
 def test_killed_searches_resume_to_the_numbers_of_unbroken_ones_on_ray(tmp_path):
     copy = shutil.copytree(FROZEN, tmp_path / "copy")
     subprocess.run([sys.executable, "-m", "tests.frozen.tuner_searches", "resume", copy], check=True)
