@@ -71,6 +71,37 @@ def cycles(loop, steps):
     return batch
 
 
+def sets_it_at_one_step(loop, steps):
+    rate = 0.1
+    for step in loop.steps(steps):
+        if step == 1:
+            rate = 0.01
+        result = step * rate
+    return result
+
+
+def sets_it_on_every_branch(loop, steps):
+    rate = scale = 0.1
+
+    def choose_scale(step):
+        nonlocal scale
+        if step % 2:
+            scale = 2
+            return
+        scale = 3
+
+    for step in loop.steps(steps):
+        if step < 1:
+            rate = 0.1
+        elif step < 9:
+            rate = 0.01
+        else:
+            raise ValueError(step)
+        choose_scale(step)
+        result = step * rate * scale
+    return result
+
+
 def keeps_it_in_the_state(loop, steps):
     total = 0
     for step in loop.steps(steps):
@@ -132,6 +163,7 @@ def straight_and_resumed(program, folder):
         (carries_a_hidden_state, "hidden"),
         (changes_it_in_a_closure, "seen"),
         (cycles, "data"),
+        (sets_it_at_one_step, "rate"),
     ],
 )
 def test_a_variable_that_a_resume_sets_back_is_named_once(tmp_path, warned, program, name):
@@ -153,6 +185,7 @@ def test_a_variable_that_a_resume_sets_back_is_named_once(tmp_path, warned, prog
         keeps_it_in_the_state,
         derives_it_after_the_restore,
         resets_it_in_each_step,
+        sets_it_on_every_branch,
         times_itself_and_opens_a_log,
     ],
 )

@@ -38,6 +38,7 @@ _COARSE = _any_word(r"acc|accuracy|f1|precision|recall|auc|auroc|top ?\d|best|mi
 _SCHEDULED = _any_word(
     r"lrs?|eta|rate|eps|epsilon|temp|temperature|alpha|beta|sigma|momentum|decay|weight|scale"
 )
+_REPLAY = _any_word("mem|memory")
 _COUNTER = re.compile(r"(^| )(epochs?|steps?|iter|iterations?|rounds?)$")
 
 
@@ -54,6 +55,11 @@ def describes_the_process(name: str) -> bool:
     # `data_time.average` is a timing, but `memory.position` belongs to a replay buffer.
     is_named_so = _PROCESS.search(last) or any(map(_CLOCK.search, [*owners, last]))
     return bool(is_named_so) and not measures_quality(last)
+
+
+def holds_no_state(name: str) -> bool:
+    """For an object that steps change: timings, a cache or the like, and not a replay memory."""
+    return describes_the_process(name) and not is_scheduled(name) and not _REPLAY.search(_words(name))
 
 
 def measures_quality(name: str) -> bool:

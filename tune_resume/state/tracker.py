@@ -89,10 +89,10 @@ class LiveState:
 
     # Saving
 
-    def refusals(self, roots: dict[str, Any]) -> dict[str, str]:
+    def refusals(self, roots: dict[str, Any], other_names: Iterable[str] = ()) -> dict[str, str]:
         """The reason for each object that cannot be saved, by path."""
         walk = self.walk(roots)
-        for warning in misspelt_names(self._not_saved, walk.left_out, walk.paths()):
+        for warning in misspelt_names(self._not_saved, {*walk.left_out, *other_names}, walk.paths()):
             logger.warning("%s", warning)
         for _, handle, path in _actors(walk):
             walk.refusals |= _prefixed(path, self._call_actor(handle, path, "refusals"))
@@ -113,9 +113,9 @@ class LiveState:
             )
         self._warned.update(messages)
 
-    def check(self, roots: dict[str, Any]) -> None:
-        """Refuse what a save would refuse, without saving."""
-        self.refuse(self.refusals(roots))
+    def check(self, roots: dict[str, Any], other_names: Iterable[str] = ()) -> None:
+        """Refuse what a save would refuse, without saving. `not_saved` may also list `other_names`."""
+        self.refuse(self.refusals(roots, other_names))
 
     def capture(self, roots: dict[str, Any], detached: bool = False) -> Capture:
         """Unless `detached`, the capture holds the live arrays, so write it before training continues."""

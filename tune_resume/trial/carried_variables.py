@@ -3,22 +3,24 @@
 A resume sets it back to its first value. That is only a warning, since training may not depend on it.
 """
 
-import dis
 import itertools
-import re
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from numbers import Number
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from tune_resume.check import names
 from tune_resume.state.registry import REGISTRY
+from tune_resume.state.save.walk import Walk
 from tune_resume.trial import frames
+from tune_resume.trial.changed_in_place import ChangesInPlace, is_users_class
 from tune_resume.trial.frames import Position, Variable
+from tune_resume.trial.name_uses import UseFinder
+from tune_resume.trial.untracked_changes import or_none
 
-# From Python 3.13, one instruction can use two variables. `_AND_CLEAR` only makes room for a comprehension's.
-_USES_A_VARIABLE = re.compile(r"(LOAD|STORE)_(FAST|NAME|GLOBAL|DEREF)(?!_AND_CLEAR)")
 _CLOCKS = (time.time, time.perf_counter, time.monotonic, time.process_time)
 _ENDLESS_ITERATORS = (itertools.cycle, itertools.count)
 
@@ -28,37 +30,36 @@ class CarriedVariables:
         self._restored_at: Position | None = None
         self._first_values: dict[Variable, Any] = {}
         self._first_times: list[float] = []
+        self._in_place: ChangesInPlace | None = None
 
     def on_restore(self) -> None:
         self._restored_at = frames.callers_position()
 
-    def watch(self, tracked: Mapping[str, Any], not_saved: Collection[str]) -> None:
+    def watch(self, tracked: Mapping[str, Any], walk: Callable[[], Walk], not_saved: Collection[str]) -> None:
         """Call it before the first step of a `for` loop."""
-        self._first_values = {}
+        self._first_values, self._in_place = {}, None
         self._first_times = [clock() for clock in _CLOCKS]
         restored_at, loop_at = self._restored_at, frames.callers_position()
         if restored_at is None or loop_at is None or restored_at.code is not loop_at.code:
             return  # any variable may have been set from what was restored
         variables = frames.callers_own_variables()
-        functions = {
-            name: value
-            for name, (_, value) in variables.items()
-            if type(value) is FunctionType and value.__code__.co_filename == loop_at.code.co_filename
-        }
-        after_restore = list(_uses(frames.instructions_between(restored_at, loop_at), dict(functions)))
-        body = list(_uses(frames.loop_body(loop_at), dict(functions)))
-        first_uses: dict[str, str] = {}
-        for name, action in body:
-            first_uses.setdefault(name, action)
+        finder = UseFinder(_functions_by_name(variables, loop_at.code.co_filename), loop_at.code.co_filename)
+        after_restore = finder.uses(frames.instructions_between(restored_at, loop_at))
+        body = finder.uses(frames.loop_body(loop_at))
 
-        for name, action in first_uses.items():
-            if action != "LOAD" or name not in variables or (name, "STORE") in after_restore:
+        objects = {}
+        for name in body.read_first:
+            if name not in variables or name in after_restore.ever_set or name in not_saved:
                 continue
             variable, value = variables[name]
-            if name in not_saved or any(value is each for each in tracked.values()):
+            if any(value is each for each in tracked.values()):
                 continue  # `ReboundVariables` watches the tracked ones
-            if type(value) in _ENDLESS_ITERATORS or ((name, "STORE") in body and not _is_timing(name)):
+            if type(value) in _ENDLESS_ITERATORS or (name in body.ever_set and not _is_timing(name)):
                 self._first_values[variable] = value
+            may_be_restored_by_hand = name in after_restore.read_first
+            if f"{name}[]" in body.read_first and not (may_be_restored_by_hand or names.holds_no_state(name)):
+                objects[variable] = value
+        self._in_place = ChangesInPlace(objects, body, walk, not_saved)
 
     def new_warnings(self) -> list[str]:
         warnings = []
@@ -81,31 +82,35 @@ class CarriedVariables:
                     f"list {name!r} in not_saved."
                 )
             del self._first_values[variable]
-        return warnings
+            self._forget_contents(variable)
+        return warnings + (self._in_place.new_warnings() if self._in_place else [])
+
+    def _forget_contents(self, variable: Variable) -> None:
+        if self._in_place:
+            self._in_place.forget(variable)
 
     def _is_recent_timestamp(self, value: Any) -> bool:
         clocks = zip(self._first_times, _CLOCKS, strict=True)
         return type(value) is float and any(first <= value <= clock() for first, clock in clocks)
 
 
-def _uses(
-    instructions: list[dis.Instruction],
-    unread_functions: dict[str, FunctionType],
-    own_locals: Collection[str] = (),
-) -> Iterator[tuple[str, str]]:
-    """Each name with "LOAD" or "STORE", in the code's order, and through the functions that it names."""
-    for index, instruction in enumerate(instructions):
-        if index >= 2 and instructions[index - 2].argval in ("get", "setdefault"):
-            continue  # only a default, as in `best = loop.state.get("best", best)`
-        operands = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
-        for (action, _), name in zip(_USES_A_VARIABLE.findall(instruction.opname), operands, strict=False):
-            if name in own_locals:
-                continue
-            yield name, action
-            if function := unread_functions.pop(name, None):
-                code = function.__code__
-                its_locals = code.co_varnames + code.co_cellvars
-                yield from _uses(list(dis.get_instructions(code)), unread_functions, its_locals)
+def _functions_by_name(
+    variables: Mapping[str, tuple[Variable, Any]], filename: str
+) -> dict[str, set[CodeType]]:
+    """The functions of the loop's file, and the methods of the user's objects and of their attributes."""
+    found: dict[str, set[CodeType]] = defaultdict(set)
+    classes: dict[int, type] = {}  # by id, since a metaclass can make a class unhashable
+    for name, (_, value) in variables.items():
+        if type(value) is FunctionType and value.__code__.co_filename == filename:
+            found[name].add(value.__code__)
+        for obj in (value, *frames.attributes_of(value).values()):
+            classes |= {id(cls): cls for cls in type(obj).__mro__}
+    for cls in classes.values():
+        methods = vars(cls) if or_none(partial(is_users_class, cls)) else {}
+        for name, method in methods.items():
+            if type(method) is FunctionType:
+                found[f".{name}"].add(method.__code__)
+    return found
 
 
 def _is_timing(name: str) -> bool:

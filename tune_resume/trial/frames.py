@@ -52,7 +52,7 @@ class Variable:
         else:
             variables = next((frame.f_locals for frame in user_frames() if frame.f_code is self.scope), {})
         value = variables.get(self.name, MISSING)
-        return _attributes(value).get(self.attribute, MISSING) if self.attribute else value
+        return attributes_of(value).get(self.attribute, MISSING) if self.attribute else value
 
 
 def callers_variables() -> list[tuple[Variable, Any]]:
@@ -66,7 +66,7 @@ def callers_variables() -> list[tuple[Variable, Any]]:
     for scope, variables in scopes:
         for name, value in list(variables.items()):
             found.append((Variable(scope, name), value))
-            for attribute, item in list(_attributes(value).items()):
+            for attribute, item in list(attributes_of(value).items()):
                 found.append((Variable(scope, name, attribute), item))
     return found
 
@@ -83,7 +83,7 @@ def callers_own_variables() -> dict[str, tuple[Variable, Any]]:
     return found
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     if issubclass(type(value), (type, ModuleType)):
         return {}
     try:

@@ -290,7 +290,7 @@ class BaseLoop:
                 "build the objects and the Loop anew if there is no checkpoint yet.",
                 self.iteration,
             )
-        self._carried.watch(self._source.objects, self._not_saved)
+        self._carried.watch(self._source.objects, self._walk, self._not_saved)
         with ExitStack() as stack:
             if own_folder:
                 stack.enter_context(self._lease.hold(own_folder))
@@ -451,7 +451,8 @@ class BaseLoop:
         self._warn_about_untracked()
         if not self._has_checked_state:
             # Refuse what cannot be saved now, since the timer's first save may be far off.
-            self._source.state.check(self._source.roots())
+            variables = frames.callers_variables() if self._not_saved else []
+            self._source.state.check(self._source.roots(), [str(variable) for variable, _ in variables])
             self._has_checked_state = True
         self._save_and_report(self._progress)
         self._source.reported_folder = None

@@ -81,14 +81,12 @@ class UntrackedOptimizers:
 
     def watch(self, saved_ids: Callable[[], Collection[int]], not_saved: Collection[str]) -> None:
         """Call it before the first step: one that a step makes for itself carries nothing over."""
-        optim = sys.modules.get("torch.optim")
-        if optim is None:
+        if "torch.optim" not in sys.modules:
             return
-        classes = (optim.Optimizer, optim.lr_scheduler.LRScheduler, optim.lr_scheduler.ReduceLROnPlateau)
         found: dict[int, Any] = {}
         names: dict[int, list[Variable]] = {}
         for variable, value in callers_variables():
-            if issubclass(type(value), classes):
+            if is_optimizer_or_scheduler(value):
                 found[id(value)] = value
                 names.setdefault(id(value), []).append(variable)
         saved = saved_ids() if found else ()
@@ -109,6 +107,13 @@ class UntrackedOptimizers:
             f"numbers. Add loop.track({name.rpartition('.')[2]}={name}), or list {name!r} in not_saved."
             for name, _, _ in stateful
         ]
+
+
+def is_optimizer_or_scheduler(value: Any) -> bool:
+    if (optim := sys.modules.get("torch.optim")) is None:
+        return False
+    classes = (optim.Optimizer, optim.lr_scheduler.LRScheduler, optim.lr_scheduler.ReduceLROnPlateau)
+    return issubclass(type(value), classes)
 
 
 def _has_state(value: Any, first_epoch: int | None) -> bool:

@@ -29,7 +29,7 @@ class UntrackedChanges:
     def watch(self, saved_ids: Callable[[], Collection[int]], not_saved: Collection[str]) -> None:
         """Call it before the first step: one that a step makes for itself carries nothing over."""
         variables = callers_variables()
-        found = [pair for pair in variables if _or_none(partial(_may_hold_state, *pair))]
+        found = [pair for pair in variables if or_none(partial(is_watched, *pair))]
         saved = saved_ids() if found else ()
         # A saved object may hold one inside its pickle or its `state_dict`.
         owners = {
@@ -42,23 +42,27 @@ class UntrackedChanges:
         for variable, value in sorted(found, key=lambda pair: len(str(pair[0]))):
             if id(value) not in saved and id(value) not in passed:
                 passed.add(id(value))
-                if mark := _or_none(partial(_mark_of, value, saved)):
-                    self._suspects[str(variable)] = (mark, _or_none(mark))
+                if mark := or_none(partial(mark_of, value, saved)):
+                    self._suspects[str(variable)] = (mark, or_none(mark))
 
     def new_warnings(self) -> list[str]:
-        marks = {name: (first, _or_none(mark)) for name, (mark, first) in self._suspects.items()}
+        marks = {name: (first, or_none(mark)) for name, (mark, first) in self._suspects.items()}
         changed = [name for name, (first, now) in marks.items() if now not in (first, None)]
         for name in changed:
             del self._suspects[name]
-        return [
-            f"A step has changed {name}, which is not tracked, so a resume starts it anew and may give other "
-            f"numbers. Add loop.track({name.rpartition('.')[2]}={name}), or if each step resets it, list "
-            f"{name!r} in not_saved."
-            for name in changed
-        ]
+        return [warning_about(name) for name in changed]
 
 
-def _or_none(look: Callable[[], Any]) -> Any:
+def warning_about(name: str) -> str:
+    keyword = "trainer" if name == "self" else name.rpartition(".")[2]
+    return (
+        f"A step has changed {name}, which is not tracked, so a resume starts it anew and may give other "
+        f"numbers. Add loop.track({keyword}={name}), or if each step resets it or it does not matter, list "
+        f"{name!r} in not_saved."
+    )
+
+
+def or_none(look: Callable[[], Any]) -> Any:
     """The user did not give these objects to the `Loop`, so no oddity of theirs may stop the training."""
     try:
         return look()
@@ -66,9 +70,13 @@ def _or_none(look: Callable[[], Any]) -> Any:
         return None
 
 
-def _may_hold_state(variable: Variable, value: Any) -> bool:
+def is_watched(variable: Variable, value: Any) -> bool:
     if variable.name.startswith("_") or (variable.attribute or "").startswith("_"):
         return False  # a library's own, or a notebook's earlier output
+    return has_mark(value)
+
+
+def has_mark(value: Any) -> bool:
     if type(value) in (random.Random, np.random.RandomState):
         return not is_global_generator(value)
     if type(value) is np.random.Generator or is_batches(value):
@@ -79,7 +87,7 @@ def _may_hold_state(variable: Variable, value: Any) -> bool:
     return torch is not None and issubclass(type(value), torch.nn.Module)
 
 
-def _mark_of(value: Any, saved_ids: Collection[int]) -> Mark:
+def mark_of(value: Any, saved_ids: Collection[int]) -> Mark:
     if type(value) in (random.Random, np.random.RandomState, np.random.Generator):
         return partial(pickle.dumps, value)
     if is_batches(value):
