@@ -59,7 +59,9 @@ def learned(net, optimizer):
 def train(folder, how, steps=6, fault=None, save_every_s=None, start_from=None):
     """`fault` is (name of a function in this module, rank, step)."""
     rank = dist.get_rank()
-    loop = DistributedLoop(folder, seed=0 if how == "hsdp" else rank, save_every_s=save_every_s)
+    loop = DistributedLoop(
+        folder, seed=0 if how == "hsdp" else rank, save_every_s=save_every_s, not_saved=["ran"]
+    )
     net = network()
     model = parallel(net, how)
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
@@ -187,7 +189,7 @@ def count_with_plain_loop(folder):
 def with_clocks_that_disagree(folder):
     """By its own clock, rank 1 would save at every step. Rank 0's timer runs out in step 2."""
     rank, monotonic, ahead = dist.get_rank(), time.monotonic, [0.0]
-    loop = DistributedLoop(folder, save_every_s=1000)
+    loop = DistributedLoop(folder, save_every_s=1000, not_saved=["ahead"])
     time.monotonic = lambda: monotonic() + ahead[0]
     try:
         for step in loop.steps(5):

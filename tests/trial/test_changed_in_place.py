@@ -231,6 +231,20 @@ def test_a_program_that_resumes_exactly_is_not_warned(tmp_path, warned, program)
     assert warned() == ""
 
 
+def test_a_subclass_of_loop_is_not_taken_for_training_state(tmp_path, warned):
+    class CountingLoop(Loop):
+        reports = 0
+
+        def report(self, metrics):
+            self.reports += 1
+            super().report(metrics)
+
+    loop = CountingLoop(tmp_path)
+    for step in loop.steps(2):
+        loop.report({"step": step})
+    assert (loop.reports, warned()) == (2, "")
+
+
 def test_a_change_that_comes_late_is_named(tmp_path, warned):
     milestones = []
     for step in Loop(tmp_path, save_every_s=100).steps(64):

@@ -164,7 +164,8 @@ def _own_mark(obj: Any, passed: Collection[int]) -> Any:
 
 
 def _has_state_in_attributes(cls: type) -> bool:
-    if REGISTRY.for_type(cls).stateless:
+    is_ours = any(module_name(base).partition(".")[0] == "tune_resume" for base in cls.__mro__)
+    if is_ours or REGISTRY.for_type(cls).stateless:
         return False
     advances = any(callable(vars(base).get(name)) for base in cls.__mro__ for name in _METHODS_THAT_ADVANCE)
     return advances or cls in (SimpleNamespace, Namespace) or is_users_class(cls)
