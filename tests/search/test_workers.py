@@ -7,6 +7,7 @@ import pytest
 from tests.search.simulator import WrappedSimulation
 from tests.search.test_policies import NINE_END_AT, Scenario
 from tune_resume.search import commands, tune_events
+from tune_resume.search.trials import Status
 
 
 class Dying(Scenario):
@@ -115,11 +116,16 @@ def test_time_that_the_driver_itself_stood_still_kills_no_worker():
     assert wait(driver, 4) == [winner]
 
 
-def test_a_setup_is_killed_only_once_it_is_also_far_overdue():
+def test_a_setup_is_killed_only_once_it_is_also_far_overdue(caplog):
     driver, starting = running(with_timeout(5), 5)
     driver.fail(driver.trials[starting], worker_died=True)
     assert wait(driver, 29, [starting]) == []
     assert wait(driver, 3, [starting]) == [starting]
+
+    driver.set_status(driver.trials[starting], Status.RUNNING)  # as Ray does before it reports the death
+    driver.send(tune_events.TrialFailed(starting, "its worker died", worker_died=True))
+    driver.send(tune_events.TrialRetried(starting))
+    assert "killed by step_timeout_s, 31 s into a setup; it is tried again" in caplog.text
 
 
 @pytest.mark.parametrize("cap", [1, 2])

@@ -51,7 +51,9 @@ class Watchdog:
         self._last_tick: float | None = None
 
     def on_status_changed(self, trial_id: str, status: Status) -> None:
-        self._killed.pop(trial_id, None)
+        # Ray marks a trial whose setup has failed as running, and only then reports the failure.
+        if status is not Status.RUNNING:
+            self._killed.pop(trial_id, None)
         self._steps.current.pop(trial_id, None)
         setup = self._setups.current.pop(trial_id, None)
         if status is Status.RUNNING:
