@@ -1,5 +1,7 @@
 """A variable that one step leaves for the next. Each program that is warned does resume differently."""
 
+import dataclasses
+import functools
 import io
 import itertools
 import runpy
@@ -80,6 +82,56 @@ def sets_it_at_one_step(loop, steps):
     return result
 
 
+def keeps_the_best_weights(loop, steps):
+    best_weights = {"step": None}
+    for step in loop.steps(steps):
+        if LOSSES[step] < loop.state.get("best", 9.0):
+            loop.state["best"], best_weights = LOSSES[step], {"step": step}
+    return best_weights
+
+
+def restarts_an_iterator(loop, steps):
+    data = iter("abc")
+    for _ in loop.steps(steps):
+        try:
+            batch = next(data)
+        except StopIteration:
+            batch = next(data := iter("abc"))
+    return batch
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    step: int = 0
+
+
+def replaces_an_immutable_state(loop, steps):
+    train_state = TrainState()
+    for _ in loop.steps(steps):
+        train_state = dataclasses.replace(train_state, step=train_state.step + 1)
+    return train_state
+
+
+def looks_it_up_in_a_schedule(loop, steps):
+    rate, schedule = 0.1, {1: 0.01}
+    for step in loop.steps(steps):
+        rate = schedule.get(step, rate)
+    return rate
+
+
+def counts_in_a_decorated_function(loop, steps):
+    time_step = 0
+
+    @functools.singledispatch
+    def advance(_):
+        nonlocal time_step
+        time_step += 1
+
+    for _ in loop.steps(steps):
+        [advance(batch) for batch in range(3)]
+    return time_step
+
+
 def sets_it_on_every_branch(loop, steps):
     rate = scale = 0.1
 
@@ -99,7 +151,7 @@ def sets_it_on_every_branch(loop, steps):
             raise ValueError(step)
         choose_scale(step)
         result = step * rate * scale
-    return result
+    return result, rate, scale
 
 
 def keeps_it_in_the_state(loop, steps):
@@ -164,6 +216,11 @@ def straight_and_resumed(program, folder):
         (changes_it_in_a_closure, "seen"),
         (cycles, "data"),
         (sets_it_at_one_step, "rate"),
+        (keeps_the_best_weights, "best_weights"),
+        (restarts_an_iterator, "data"),
+        (replaces_an_immutable_state, "train_state"),
+        (looks_it_up_in_a_schedule, "rate"),
+        (counts_in_a_decorated_function, "time_step"),
     ],
 )
 def test_a_variable_that_a_resume_sets_back_is_named_once(tmp_path, warned, program, name):

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import gc
 import io
 import logging
@@ -51,6 +52,11 @@ class AverageMeter:
         self.count += 1
 
 
+@dataclasses.dataclass(slots=True)
+class Settings:
+    noise: float = 1.0
+
+
 def scaler_of_sklearn():
     return pytest.importorskip("sklearn.preprocessing").StandardScaler()
 
@@ -90,12 +96,17 @@ CHANGES = {
     "replay memory": (ReplayMemory, lambda memory, step: memory.push(range(100 * step, 100 * step + 100))),
     "shuffled indices": (lambda: np.arange(100), shuffle),
     "arguments": (lambda: argparse.Namespace(noise=1.0), decay),
+    "slots": (Settings, decay),
     "history": (list, append),
     "nested": (lambda: collections.defaultdict(lambda: np.zeros(2)), count),
     "generators in a list": (lambda: [random.Random(0)], lambda generators, _: generators[0].random()),
     "average of weights": (
         lambda: {"weight": pytest.importorskip("torch").zeros(1)},
         lambda average, step: average["weight"].add_(step).item(),
+    ),
+    "weights written through .data": (
+        lambda: pytest.importorskip("torch").nn.Linear(1, 1),
+        lambda average, step: average.weight.data.add_(step).item(),
     ),
     "partial_fit": (scaler_of_sklearn, lambda scaler, step: scaler.partial_fit([[step]]).mean_[0]),
 }
@@ -129,7 +140,10 @@ class Trainer:
             self.global_step += 3
 
     def fit(self, loop, steps):
-        for self.epoch in loop.steps(steps):
+        self.loop = loop
+        self.loop.restore()
+        for epoch in self.loop.steps(steps):
+            self.epoch = epoch
             self.train_one_epoch()
         return self.global_step, self.meter.total
 
@@ -170,6 +184,15 @@ def resets_its_meter(loop, steps):
         items.append(LOSSES[args.epoch])
         meter.update(items[0] * scale)
     return meter.total
+
+
+def resets_a_dict_of_meters(loop, steps):
+    meters = {"loss": AverageMeter()}
+    for step in loop.steps(steps):
+        for meter in meters.values():
+            meter.reset()
+        meters["loss"].update(LOSSES[step])
+    return meters["loss"].total
 
 
 def times_caches_and_logs(loop, steps):
@@ -219,6 +242,7 @@ def restores_it_by_hand(loop, steps):
     [
         overwrites_its_buffers,
         resets_its_meter,
+        resets_a_dict_of_meters,
         times_caches_and_logs,
         looks_at_saved_objects,
         looks_at_saved_weights,
@@ -229,6 +253,13 @@ def test_a_program_that_resumes_exactly_is_not_warned(tmp_path, warned, program)
     program(Loop(tmp_path / "resumed"), 2)
     assert program(Loop(tmp_path / "resumed"), 4) == program(Loop(tmp_path / "straight"), 4)
     assert warned() == ""
+
+
+def test_the_advice_for_a_variable_named_state_is_one_that_track_takes(tmp_path, warned):
+    state = []
+    for step in Loop(tmp_path).steps(1):
+        state.append(step)
+    assert "Add loop.track(train_state=state)" in warned()
 
 
 def test_a_subclass_of_loop_is_not_taken_for_training_state(tmp_path, warned):

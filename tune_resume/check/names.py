@@ -38,7 +38,7 @@ _COARSE = _any_word(r"acc|accuracy|f1|precision|recall|auc|auroc|top ?\d|best|mi
 _SCHEDULED = _any_word(
     r"lrs?|eta|rate|eps|epsilon|temp|temperature|alpha|beta|sigma|momentum|decay|weight|scale"
 )
-_REPLAY = _any_word("mem|memory")
+_CACHE = _any_word("cache[ds]?")
 _COUNTER = re.compile(r"(^| )(epochs?|steps?|iter|iterations?|rounds?)$")
 
 
@@ -58,8 +58,10 @@ def describes_the_process(name: str) -> bool:
 
 
 def holds_no_state(name: str) -> bool:
-    """For an object that steps change: timings, a cache or the like, and not a replay memory."""
-    return describes_the_process(name) and not is_scheduled(name) and not _REPLAY.search(_words(name))
+    """For what steps change in place: a timing or a cache."""
+    words = _words(name)
+    is_named_so = _CLOCK.search(words) or _CACHE.search(words)
+    return bool(is_named_so) and not is_scheduled(name) and not counts_steps(name)
 
 
 def measures_quality(name: str) -> bool:

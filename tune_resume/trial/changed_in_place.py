@@ -1,6 +1,6 @@
 """Notices an object that is not saved and that steps change in place, such as a replay memory.
 
-It looks at samples only, and keeps no object alive.
+It looks at samples only, and remembers only their lengths and hashes.
 """
 
 import itertools
@@ -12,30 +12,31 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tune_resume.check import names
 from tune_resume.state import values
-from tune_resume.state.names import module_name
+from tune_resume.state.names import class_name, module_name
 from tune_resume.state.registry import REGISTRY
 from tune_resume.state.save.walk import Walk
 from tune_resume.trial import frames, untracked_changes
 from tune_resume.trial.frames import Variable
 from tune_resume.trial.name_uses import Uses
 from tune_resume.trial.untracked import is_optimizer_or_scheduler
-from tune_resume.trial.untracked_changes import or_none
+from tune_resume.trial.untracked_changes import is_module, or_none
 
 MAX_OBJECTS = 512  # for each variable
 ITEMS_AT_EACH_END = 32  # of a container
 ARRAY_SAMPLES = 4096
+TENSOR_SAMPLES = 16
 SHARE_OF_TIME = 0.01
 _PYTHONS_OWN_LIBRARY = sysconfig.get_path("stdlib")
 _CONTAINERS = (list, tuple, deque, set, dict)
 # A library's other objects, such as a figure or a tokenizer, change without any effect on training.
-_METHODS_THAT_ADVANCE = ("step", "partial_fit")
+_METHODS_OF_STATEFUL_CLASSES = ({"step"}, {"partial_fit"}, {"add", "sample"}, {"extend", "sample"})
 
 
 class ChangesInPlace:
@@ -60,6 +61,8 @@ class ChangesInPlace:
         self._passed = {*saved.numbers, *saved.packer.rows}
         for variable, value in frames.callers_variables():
             has_own_warning = or_none(partial(untracked_changes.is_watched, variable, value))
+            if is_module(value) and variable.attribute is None:
+                has_own_warning = False  # it has the same one, which misses writes through `.data`
             if has_own_warning or is_optimizer_or_scheduler(value) or str(variable) in not_saved:
                 self._passed.add(id(value))
         for variable, value in suspects.items():
@@ -100,7 +103,7 @@ class ChangesInPlace:
         """Changes when the object does. Empty if there is nothing to look at."""
         if not _can_change(value):
             return []
-        return [_own_mark(obj, self._passed) for obj in self._sample(value)]
+        return [_own_mark(obj) for obj in self._sample(value)]
 
     def _sample(self, value: Any) -> Iterator[Any]:
         queue, seen = [value], set()
@@ -113,14 +116,17 @@ class ChangesInPlace:
                 queue += self._children(obj)[: MAX_OBJECTS - len(queue)]
 
     def _children(self, obj: Any) -> list[Any]:
-        if _container_base(obj) is dict:
-            items = _both_ends(dict.items(obj))
+        if container_base(obj) is dict:
+            items = first_and_last_items(obj)
             return [item for key, item in items if not (type(key) is str and names.holds_no_state(key))]
-        if base := _container_base(obj):
-            return _both_ends(list(base.__iter__(obj)) if base is set or type(obj) is not base else obj)
+        if container_base(obj):
+            return first_and_last_items(obj)
+        if is_module(obj):
+            return first_and_last_items([*obj.parameters(), *obj.buffers()])
         if untracked_changes.has_mark(obj) or not _has_state_in_attributes(type(obj)):
             return []
-        return [item for name, item in frames.attributes_of(obj).items() if self._may_carry_over(str(name))]
+        attributes = frames.attributes_of(obj) | _slots_of(obj)
+        return [item for name, item in attributes.items() if self._may_carry_over(str(name))]
 
     def _may_carry_over(self, attribute: str) -> bool:
         is_excused = attribute in self._excused_attributes or names.holds_no_state(attribute)
@@ -131,44 +137,62 @@ def _can_change(value: Any) -> bool:
     if values.encode(value) is not values.NOT_PLAIN:
         return False
     is_array = REGISTRY.for_type(type(value)).array_library is not None
-    return is_array or _container_base(value) is not None or _has_state_in_attributes(type(value))
+    has_items = container_base(value) is not None or is_module(value)
+    return is_array or has_items or _has_state_in_attributes(type(value))
 
 
-def _container_base(obj: Any) -> Any:
+def container_base(obj: Any) -> Any:
     return next((base for base in _CONTAINERS if issubclass(type(obj), base)), None)
 
 
-def _both_ends(items: Any) -> list[Any]:
-    if len(items) <= 2 * ITEMS_AT_EACH_END:
-        return list(items)
-    return [
-        *itertools.islice(items, ITEMS_AT_EACH_END),
-        *itertools.islice(reversed(items), ITEMS_AT_EACH_END),
-    ]
+def first_and_last_items(container: Any) -> list[Any]:
+    """Of a dict, (key, value) pairs. None of a subclass's own code runs."""
+    base = container_base(container)
+    if base is dict:
+        container = dict.items(container)
+        base = type(container)
+    if base.__len__(container) <= 2 * ITEMS_AT_EACH_END or not hasattr(base, "__reversed__"):
+        return list(itertools.islice(base.__iter__(container), 2 * ITEMS_AT_EACH_END))
+    ends = base.__iter__(container), base.__reversed__(container)
+    return [item for end in ends for item in itertools.islice(end, ITEMS_AT_EACH_END)]
 
 
-def _own_mark(obj: Any, passed: Collection[int]) -> Any:
+def _slots_of(obj: Any) -> dict[str, Any]:
+    members = [item for cls in type(obj).__mro__ if "__slots__" in vars(cls) for item in vars(cls).values()]
+    slots = [member for member in members if type(member) is MemberDescriptorType]
+    return {slot.__name__: or_none(partial(slot.__get__, obj)) for slot in slots}
+
+
+def _own_mark(obj: Any) -> Any:
     """What can change in an object, apart from the objects that it holds."""
     if (encoded := values.encode(obj)) is not values.NOT_PLAIN:
         return hash(repr(encoded))
-    if base := _container_base(obj):
+    if base := container_base(obj):
         return base.__len__(obj)
     if type(obj) is np.ndarray:
         return obj.shape, hash(obj.flat[:: obj.size // ARRAY_SAMPLES + 1].tobytes())
-    if untracked_changes.has_mark(obj):
-        return untracked_changes.mark_of(obj, passed)()
+    if untracked_changes.has_mark(obj) and not is_module(obj):
+        return untracked_changes.mark_of(obj, ())()
     if REGISTRY.for_type(type(obj)).array_library:
-        # torch counts the changes that are made in place. Reading the values would wait for the device.
-        return id(obj), or_none(lambda: obj._version)
+        return or_none(partial(_mark_of_tensor, obj)) or id(obj)  # JAX's arrays can only be replaced
     return None
+
+
+def _mark_of_tensor(tensor: Any) -> Any:
+    """torch counts the changes that are made in place, except those made through `.data`."""
+    is_ordinary = class_name(type(tensor)) in ("torch:Tensor", "torch.nn.parameter:Parameter")
+    if not is_ordinary or not tensor.is_contiguous() or not tensor.untyped_storage().size():  # FSDP frees it
+        return tensor._version, None
+    return tensor._version, repr(tensor.detach().view(-1)[:TENSOR_SAMPLES].tolist())
 
 
 def _has_state_in_attributes(cls: type) -> bool:
     is_ours = any(module_name(base).partition(".")[0] == "tune_resume" for base in cls.__mro__)
     if is_ours or REGISTRY.for_type(cls).stateless:
         return False
-    advances = any(callable(vars(base).get(name)) for base in cls.__mro__ for name in _METHODS_THAT_ADVANCE)
-    return advances or cls in (SimpleNamespace, Namespace) or is_users_class(cls)
+    methods = {name for base in cls.__mro__ for name, item in vars(base).items() if callable(item)}
+    is_stateful = any(required <= methods for required in _METHODS_OF_STATEFUL_CLASSES)
+    return is_stateful or cls in (SimpleNamespace, Namespace) or is_users_class(cls)
 
 
 def is_users_class(cls: type) -> bool:

@@ -126,10 +126,23 @@ def loop_body(asked_at: Position) -> list[dis.Instruction]:
     loop = _instruction(asked_at)
     if loop.opname != "FOR_ITER":
         return []
-    return instructions_between(asked_at, Position(asked_at.code, loop.argval))
+    return _between(asked_at, Position(asked_at.code, loop.argval))
 
 
-def instructions_between(start: Position, end: Position) -> list[dis.Instruction]:
+def after_loop(asked_at: Position) -> list[dis.Instruction]:
+    """What follows the `for` loop that asks for an item there."""
+    loop = _instruction(asked_at)
+    is_loop = loop.opname == "FOR_ITER"
+    return [each for each in dis.get_instructions(asked_at.code) if is_loop and each.offset >= loop.argval]
+
+
+def before_loop(start: Position, asked_at: Position) -> list[dis.Instruction]:
+    """From `start` up to the line of that `for` loop."""
+    lines = {offset: line or 0 for first, end, line in start.code.co_lines() for offset in range(first, end)}
+    return [each for each in _between(start, asked_at) if lines[each.offset] < lines[asked_at.offset]]
+
+
+def _between(start: Position, end: Position) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(start.code) if start.offset < each.offset < end.offset]
 
 

@@ -438,8 +438,9 @@ class BaseLoop:
             for untracked in (*self._untracked, self._carried):
                 warnings += untracked.new_warnings()
         for warning in warnings:
-            logger.warning("%s", warning)
-        self._checkpointer.warnings += warnings
+            if warning not in self._checkpointer.warnings:
+                logger.warning("%s", warning)
+                self._checkpointer.warnings.append(warning)
 
     def _end_step(self) -> None:
         end_step()

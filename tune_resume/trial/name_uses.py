@@ -14,8 +14,20 @@ _USES_A_VARIABLE = re.compile(r"(LOAD|STORE)_(FAST|NAME|GLOBAL|DEREF)(?!_AND_CLE
 _LOADS_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _BUILDS_AN_INDEX = re.compile(r"LOAD_(FAST|NAME|GLOBAL|DEREF|CONST|SMALL_INT)|BUILD_(SLICE|TUPLE)")
 _INDEX_LENGTHS = {"STORE_SUBSCR": 1, "STORE_SLICE": 2}
-_OVERWRITING_METHODS = ("clear", "fill", "fill_", "zero_", "copy_", "normal_", "uniform_", "set_epoch")
-_NEVER_GOES_ON = ("JUMP_FORWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_OVERWRITING_METHODS = (
+    "clear",
+    "fill",
+    "fill_",
+    "zero_",
+    "copy_",
+    "normal_",
+    "uniform_",
+    "resize_",
+    "set_epoch",
+)
+_RETURNS = ("RETURN_VALUE", "RETURN_CONST")
+_NEVER_GOES_ON = (*_RETURNS, "JUMP_FORWARD", "RAISE_VARARGS", "RERAISE")
+_READS_OF_THE_STATE = (["state", "get"], ["state", "setdefault"])
 MAX_CALL_DEPTH = 20
 
 
@@ -37,16 +49,18 @@ class UseFinder:
         self._by_code: dict[CodeType, Uses] = {}
 
     def uses(self, instructions: Sequence[dis.Instruction], depth: int = 0) -> Uses:
-        """An inner `for` loop is taken to run at least once, and to enter a branch that ends its body."""
+        """Skips `except` blocks. An inner `for` is taken to run, and to enter a branch that ends it."""
         found = Uses()
         is_set: set[str] | None = set()  # on every way here; None if only a jump or an exception leads here
         jumps: dict[int, list[set[str]]] = {}  # what is set at each jump, by its target
-        at_returns: list[set[str]] = []
+        at_exits: list[set[str]] = []
         for index, instruction in enumerate(instructions):
             if ways := jumps.pop(instruction.offset, None):
                 is_set = set.intersection(*ways, *([] if is_set is None else [is_set]))
             if is_set is None:
                 continue
+            # A comprehension or a lambda is taken to run where it is written.
+            codes = [instruction.argval] if type(instruction.argval) is CodeType else []
             for name, is_read in _names_used(instructions, index):
                 if not is_read:
                     is_set.add(name)
@@ -54,18 +68,21 @@ class UseFinder:
                     continue
                 if name not in is_set:
                     found.read_first[name] = None
-                for code in self._functions.get(name, ()):
-                    called = self._uses_of_function(code, depth + 1)
-                    found.read_first |= {each: None for each in called.read_first if each not in is_set}
-                    found.ever_set |= called.ever_set
-                    is_set |= called.always_set
-            if "JUMP" in instruction.opname and instruction.argval > instruction.offset:
+                codes += self._functions.get(name, ())
+            for code in codes:
+                called = self._uses_of_function(code, depth + 1)
+                found.read_first |= {each: None for each in called.read_first if each not in is_set}
+                found.ever_set |= called.ever_set
+                is_set |= called.always_set
+            is_jump = "JUMP" in instruction.opname
+            if is_jump and instruction.argval > instruction.offset:
                 jumps.setdefault(instruction.argval, []).append(set(is_set))
-            if instruction.opname.startswith("RETURN_") and instruction.opname in _NEVER_GOES_ON:
-                at_returns.append(is_set)
+            starts_next_step = is_jump and instruction.argval < instructions[0].offset
+            if starts_next_step or instruction.opname in _RETURNS:
+                at_exits.append(set(is_set))
             if _never_goes_on(instruction):
                 is_set = None
-        found.always_set = set.intersection(*at_returns) if at_returns else set()
+        found.always_set = set.intersection(*at_exits) if at_exits else set()
         return found
 
     def _uses_of_function(self, code: CodeType, depth: int) -> Uses:
@@ -99,7 +116,7 @@ def _names_used(instructions: Sequence[dis.Instruction], index: int) -> Iterator
         yield f".{instruction.argval}", False
     elif instruction.opname in _LOADS_AN_ATTRIBUTE:
         yield f".{instruction.argval}", not _is_overwritten(instructions, index, 0)
-    elif index >= 2 and instructions[index - 2].argval in ("get", "setdefault"):
+    elif [each.argval for each in instructions[max(index - 3, 0) : index - 1]] in _READS_OF_THE_STATE:
         return  # only a default, as in `best = loop.state.get("best", best)`
     operands = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
     actions = [action for action, _ in _USES_A_VARIABLE.findall(instruction.opname)]
@@ -115,6 +132,9 @@ def _is_overwritten(instructions: Sequence[dis.Instruction], loaded_at: int, val
     """Whether an object was loaded only for `x[i] = ...`, or for a call such as `x.clear()`."""
     for index in range(loaded_at + 1, len(instructions)):
         instruction = instructions[index]
+        is_data = instruction.opname in _LOADS_AN_ATTRIBUTE and instruction.argval == "data"  # a tensor's
+        if is_data or instruction.opname == "EXTENDED_ARG":
+            continue
         if instruction.opname in _LOADS_AN_ATTRIBUTE:
             return values_above == 0 and instruction.argval in _OVERWRITING_METHODS
         if not _BUILDS_AN_INDEX.match(instruction.opname):

@@ -54,7 +54,8 @@ class UntrackedChanges:
 
 
 def warning_about(name: str) -> str:
-    keyword = "trainer" if name == "self" else name.rpartition(".")[2]
+    keyword = name.rpartition(".")[2]
+    keyword = {"self": "trainer", "state": "train_state"}.get(keyword, keyword)  # `track` refuses these
     return (
         f"A step has changed {name}, which is not tracked, so a resume starts it anew and may give other "
         f"numbers. Add loop.track({keyword}={name}), or if each step resets it or it does not matter, list "
@@ -84,6 +85,11 @@ def has_mark(value: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch and type(value) is torch.Generator:
         return value is not torch.default_generator
+    return is_module(value)
+
+
+def is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
     return torch is not None and issubclass(type(value), torch.nn.Module)
 
 
