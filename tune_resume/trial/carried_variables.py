@@ -4,6 +4,7 @@ A resume sets it back to its first value. That is only a warning, since training
 """
 
 import inspect
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -28,6 +29,7 @@ from tune_resume.trial.name_uses import UseFinder
 from tune_resume.trial.untracked_changes import is_batches, is_module, or_none
 
 _CLOCKS = (time.time, time.perf_counter, time.monotonic, time.process_time)
+_TAKE_SOME_ITEMS = {"next", "zip", "islice", ".islice"}  # a step without these may only pass an iterator on
 
 
 class CarriedVariables:
@@ -70,7 +72,8 @@ class CarriedVariables:
                 continue  # `ReboundVariables` watches the tracked ones
             may_be_restored_by_hand = name in after_restore.read_first
             if _is_iterator(value):
-                if not may_be_restored_by_hand and id(value) not in walk().numbers:
+                is_advanced = type(value) is itertools.cycle or _TAKE_SOME_ITEMS & body.read_first.keys()
+                if is_advanced and not may_be_restored_by_hand and id(value) not in walk().numbers:
                     self._iterators.append(name)
                 continue
             if name in body.ever_set and not _is_timing(name, value):
