@@ -61,7 +61,8 @@ class CarriedVariables:
         body = finder.uses(frames.loop_body(loop_at))
         # Such as the best weights so far, which only some steps set.
         read_afterwards = finder.uses(frames.after_loop(loop_at)).read_first
-        outlasting = [name for name in read_afterwards if name in body.ever_set - body.always_set]
+        sometimes_set = body.ever_set - body.always_set
+        outlasting = [name for name in read_afterwards if name in sometimes_set]
 
         objects = {}
         for name in body.read_first | dict.fromkeys(outlasting):

@@ -12,13 +12,14 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from types import MemberDescriptorType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tune_resume.check import names
 from tune_resume.state import values
+from tune_resume.state.handlers.attributes import get_attributes
 from tune_resume.state.names import class_name, module_name
 from tune_resume.state.registry import REGISTRY
 from tune_resume.state.save.walk import Walk
@@ -125,8 +126,7 @@ class ChangesInPlace:
             return first_and_last_items([*obj.parameters(), *obj.buffers()])
         if untracked_changes.has_mark(obj) or not _has_state_in_attributes(type(obj)):
             return []
-        attributes = frames.attributes_of(obj) | _slots_of(obj)
-        return [item for name, item in attributes.items() if self._may_carry_over(str(name))]
+        return [item for name, item in get_attributes(obj).items() if self._may_carry_over(str(name))]
 
     def _may_carry_over(self, attribute: str) -> bool:
         is_excused = attribute in self._excused_attributes or names.holds_no_state(attribute)
@@ -155,12 +155,6 @@ def first_and_last_items(container: Any) -> list[Any]:
         return list(itertools.islice(base.__iter__(container), 2 * ITEMS_AT_EACH_END))
     ends = base.__iter__(container), base.__reversed__(container)
     return [item for end in ends for item in itertools.islice(end, ITEMS_AT_EACH_END)]
-
-
-def _slots_of(obj: Any) -> dict[str, Any]:
-    members = [item for cls in type(obj).__mro__ if "__slots__" in vars(cls) for item in vars(cls).values()]
-    slots = [member for member in members if type(member) is MemberDescriptorType]
-    return {slot.__name__: or_none(partial(slot.__get__, obj)) for slot in slots}
 
 
 def _own_mark(obj: Any) -> Any:
