@@ -30,7 +30,8 @@ class Loop(BaseLoop):
         seed: The seed, unless `config["seed"]` is an integer. By default, the trial's number in the
             search, or 0 outside Tune. A resumed run uses its checkpoint's seed.
         config: The run's settings, recorded in each checkpoint. Inside Tune, the trial's config is used.
-        not_saved: Parts of the tracked objects to leave out, such as `"agent.cache"`.
+        not_saved: Parts of the tracked objects to leave out, such as `"agent.cache"`, and untracked
+            variables not to warn about.
         allow_missing: Names that a checkpoint may lack. They keep the values that they were built with.
         save_every_s: Outside Tune, save this often, in the background, instead of after every step.
         **objects: Objects to save, as for `track`.
